@@ -1,0 +1,22 @@
+"""The error that a user can mend, and the phrases that its messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A wrong path, field, value or file. The command line prints it without a traceback."""
+
+
+def first_few(names: Sequence[str], limit: int = 5) -> str:
+    """`a, b, c and 7 more`."""
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice or, if none is near, all of them."""
+    choices = list(choices)
+    if near := difflib.get_close_matches(wrong, choices, n=1, cutoff=0.75):
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {first_few(choices, 20)}."

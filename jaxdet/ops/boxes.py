@@ -1,0 +1,73 @@
+"""Geometry of `[x1, y1, x2, y2]` boxes. Leading axes broadcast."""
+
+import math
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+Boxes = Float[Array, "... 4"]
+IoUKind = Literal["iou", "giou", "diou", "ciou"]
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    # Guard the denominator, not the result: a masked 0/0 still poisons the gradient.
+    return numerator / jnp.where(denominator > 0, denominator, 1.0)
+
+
+def centers_and_sizes(boxes: Boxes) -> tuple[Float[Array, "... 2"], Float[Array, "... 2"]]:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+
+
+def area(boxes: Boxes) -> Float[Array, "..."]:
+    """0 for a box whose corners are inverted."""
+    width, height = boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1]
+    return jnp.maximum(width, 0) * jnp.maximum(height, 0)
+
+
+def clip(boxes: Boxes, window: Float[Array, "4"]) -> Boxes:
+    return jnp.clip(boxes, jnp.tile(window[:2], 2), jnp.tile(window[2:], 2))
+
+
+def intersection(a: Boxes, b: Boxes) -> Float[Array, "..."]:
+    """The area that two boxes share."""
+    width = jnp.minimum(a[..., 2], b[..., 2]) - jnp.maximum(a[..., 0], b[..., 0])
+    height = jnp.minimum(a[..., 3], b[..., 3]) - jnp.maximum(a[..., 1], b[..., 1])
+    return jnp.maximum(width, 0) * jnp.maximum(height, 0)
+
+
+def iou(a: Boxes, b: Boxes, kind: IoUKind = "iou") -> Float[Array, "..."]:
+    """Intersection over union, 0 where both boxes are empty; or one of its penalised forms.
+
+    GIoU is from Rezatofighi et al. (2019); DIoU and CIoU are from Zheng et al. (2020).
+    """
+    overlap = intersection(a, b)
+    union = area(a) + area(b) - overlap
+    plain = _ratio(overlap, union)
+    if kind == "iou":
+        return plain
+    hull = jnp.maximum(a[..., 2:], b[..., 2:]) - jnp.minimum(a[..., :2], b[..., :2])
+    if kind == "giou":
+        hull_area = hull[..., 0] * hull[..., 1]
+        return plain - _ratio(hull_area - union, hull_area)
+    (center_a, size_a), (center_b, size_b) = centers_and_sizes(a), centers_and_sizes(b)
+    distance = plain - _ratio(jnp.square(center_a - center_b).sum(-1), jnp.square(hull).sum(-1))
+    if kind == "diou":
+        return distance
+    if kind != "ciou":
+        raise ValueError(f"'{kind}' is not one of iou, giou, diou and ciou.")
+    angle_a, angle_b = (jnp.arctan(_ratio(size[..., 0], size[..., 1])) for size in (size_a, size_b))
+    shape = 4 / math.pi**2 * jnp.square(angle_a - angle_b)
+    return distance - lax.stop_gradient(_ratio(shape, 1 - plain + shape)) * shape
+
+
+def pairwise_iou(
+    a: Float[Array, "n 4"], b: Float[Array, "m 4"], kind: IoUKind = "iou"
+) -> Float[Array, "n m"]:
+    return iou(a[:, None], b[None], kind)
+
+
+def pairwise_coverage(a: Float[Array, "n 4"], b: Float[Array, "m 4"]) -> Float[Array, "n m"]:
+    """The share of each box of `b` that lies in each box of `a`."""
+    return _ratio(intersection(a[:, None], b[None]), area(b)[None])

@@ -1,0 +1,172 @@
+"""Non-maximum suppression, compiled by XLA, with exactly the result of the greedy algorithm.
+
+A box falls to a kept one when their IoU is above the threshold. Of equal scores, the lower index wins.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdet.ops.boxes import area, clip, iou, pairwise_iou
+from jaxdet.structs import Instances
+
+_TILE = 256
+
+
+@functools.partial(jax.jit, static_argnames="max_output")
+def nms(
+    boxes: Float[Array, "n 4"],
+    scores: Float[Array, "n"],
+    iou_threshold: float = 0.5,
+    max_output: int = 100,
+    valid: Bool[Array, "n"] | None = None,
+) -> tuple[Int[Array, "max_output"], Bool[Array, "max_output"]]:
+    """The indices of the boxes that stay, best first, and which of those entries are real.
+
+    Works through the sorted boxes a tile at a time, so it takes few sequential steps however many
+    boxes stay.
+    """
+    kept = jnp.zeros(max_output, jnp.int32)
+    if len(boxes) == 0:
+        return kept, jnp.zeros(max_output, bool)
+    boxes, tile = (
+        boxes.astype(jnp.float32),
+        min(_TILE, len(boxes)),
+    )  # Half-precision areas overflow.
+    eligible = ~jnp.isnan(scores) if valid is None else valid & ~jnp.isnan(scores)
+    order = jnp.pad(jnp.lexsort((-scores, ~eligible)), (0, -len(boxes) % tile))
+    candidates, within, slots = eligible.sum(), jnp.arange(tile), jnp.arange(max_output)
+
+    def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, kept, count = state
+        index = lax.dynamic_slice_in_dim(order, start, tile)
+        beaten = (pairwise_iou(boxes[kept], boxes[index]) > iou_threshold) & (slots < count)[
+            :, None
+        ]
+        entrants = (start + within < candidates) & ~beaten.any(0)
+        beats = (pairwise_iou(boxes[index], boxes[index]) > iou_threshold) & (
+            within[:, None] < within
+        )
+        # A box stays if no earlier one that stays beats it. Pass k settles at least the first k
+        # boxes, and the greedy result is the only fixed point.
+        stay, _ = lax.while_loop(
+            lambda pair: (pair[0] != pair[1]).any(),
+            lambda pair: (entrants & ~(beats & pair[0][:, None]).any(0), pair[0]),
+            (entrants, jnp.zeros_like(entrants)),
+        )
+        place = jnp.where(stay, count + jnp.cumsum(stay) - 1, max_output)
+        return start + tile, kept.at[place].set(index, mode="drop"), count + stay.sum()
+
+    _, kept, count = lax.while_loop(
+        lambda state: (state[0] < candidates) & (state[2] < max_output),
+        next_tile,
+        (jnp.int32(0), kept, jnp.int32(0)),
+    )
+    return kept, slots < count
+
+
+@jax.custom_batching.custom_vmap
+def _any_image(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Under `vmap`, one flag for the whole batch.
+
+    A loop whose condition differs between images copies all its state on every turn.
+    """
+    return flag
+
+
+@_any_image.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_image(flags.any()), False
+
+
+class _Picking(NamedTuple):
+    scores: Float[Array, "c n"]  # -inf once picked or suppressed.
+    top: Float[Array, "c"]  # Each class's highest remaining score.
+    picked: Int[Array, "c"]
+    count: Int[Array, ""]
+    found: tuple[Array, Array, Array]  # Anchors, classes and scores.
+
+
+def multiclass_nms(
+    boxes: Float[Array, "n 4"] | Float[Array, "n c 4"],
+    scores: Float[Array, "n c"],
+    window: Float[Array, "4"] | None = None,
+    *,
+    iou_threshold: float = 0.5,
+    score_threshold: float = 0.0,
+    max_detections: int = 100,
+    max_per_class: int | None = None,
+    class_agnostic: bool = False,
+    soft_sigma: float = 0.0,
+) -> Instances:
+    """The best detections after NMS within each class, best first.
+
+    Each turn picks the best remaining score of any class and suppresses within that class. The cost
+    so follows `max_detections`, not the number of classes, and no top-k has to come first.
+
+    Args:
+        window: Results are clipped to it after suppression, and dropped if that empties them.
+        score_threshold: A candidate needs more than this.
+        class_agnostic: Each box enters with its best class alone, and suppresses all classes.
+        soft_sigma: Above 0, soft NMS (Bodla et al., 2017): in place of `iou_threshold`, each pick
+            multiplies the other scores by `exp(-IoU**2 / (2 * soft_sigma))`.
+    """
+    boxes, scores = jnp.asarray(boxes, jnp.float32), jnp.asarray(scores, jnp.float32)
+    if len(boxes) == 0:  # An empty array cannot be indexed.
+        boxes = jnp.zeros((1, *boxes.shape[1:]))
+        scores = jnp.full((1, scores.shape[1]), -jnp.inf)
+    if class_agnostic:
+        best_class, scores = scores.argmax(1), scores.max(1, keepdims=True)
+        boxes = boxes if boxes.ndim == 2 else boxes[jnp.arange(len(boxes)), best_class]
+
+    def candidates(scores: Array) -> Array:
+        return jnp.where(scores > score_threshold, scores, -jnp.inf)
+
+    def unfinished(state: _Picking) -> Array:
+        return _any_image((state.count < max_detections) & (state.top.max() > -jnp.inf))
+
+    def pick(state: _Picking) -> _Picking:
+        label = state.top.argmax()
+        row, rivals = state.scores[label], boxes if boxes.ndim == 2 else boxes[:, label]
+        index = row.argmax()
+        real = row[index] > -jnp.inf
+        if window is not None:
+            real &= area(clip(rivals[index], window)) > 0
+        slot = jnp.where(real, state.count, max_detections)
+        index_out, label_out, score_out = (
+            out.at[slot].set(value, mode="drop")
+            for out, value in zip(state.found, (index, label, row[index]), strict=True)
+        )
+        overlap, picked = iou(rivals[index], rivals), state.picked.at[label].add(1)
+        if soft_sigma:
+            row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
+        else:
+            gone = overlap > iou_threshold
+        if max_per_class:
+            gone |= picked[label] >= max_per_class
+        row = jnp.where(gone | (jnp.arange(len(row)) == index), -jnp.inf, row)
+        top = state.top.at[label].set(row.max())
+        return _Picking(
+            state.scores.at[label].set(row),
+            top,
+            picked,
+            state.count + real,
+            (index_out, label_out, score_out),
+        )
+
+    by_class, blank = candidates(scores).T, jnp.zeros(max_detections, jnp.int32)
+    picked = jnp.zeros(len(by_class), jnp.int32)
+    start = _Picking(
+        by_class, by_class.max(1), picked, jnp.int32(0), (blank, blank, blank.astype(jnp.float32))
+    )
+    end = lax.while_loop(unfinished, pick, start)
+    index, labels, best = end.found
+    valid = jnp.arange(max_detections) < end.count
+    found = boxes[index] if boxes.ndim == 2 else boxes[index, labels]
+    found = found if window is None else clip(found, window)
+    labels = best_class[index] if class_agnostic else labels
+    return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)

@@ -1,0 +1,34 @@
+"""Process-wide tuning. The entry points call it; importing jaxdet does not."""
+
+import ctypes
+import functools
+import os
+import platform
+from pathlib import Path
+
+import jax
+import platformdirs
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def cache_dir() -> Path:
+    """Where compiled programs and the generated dataset are kept."""
+    chosen = os.environ.get("JAXDET_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("jaxdet")
+
+
+@functools.cache
+def tune_process() -> None:
+    """Keep freed memory, and keep compiled programs. Works best before JAX starts its threads."""
+    if platform.libc_ver()[0] == "glibc":
+        # XLA frees its scratch buffer after every call. If that goes back to the kernel, faulting
+        # it in again takes over half of a CPU step. Only the main arena can hold blocks so large.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
+        jax.config.update("jax_compilation_cache_max_size", 2**31)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
