@@ -1,0 +1,37 @@
+"""Detectors, a module each. A module has `build(config, num_classes) -> Detector`.
+
+It may also have `ModelSettings`, the schema of its `config.model`.
+"""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+from ml_collections import ConfigDict
+
+from jaxdet.errors import UserError, suggest
+from jaxdet.parts import import_named, is_import_path
+from jaxdet.structs import Detector
+
+
+def builtin_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def find(name: str) -> ModuleType:
+    """A built-in detector's module, or the user's own by its import path."""
+    if name in builtin_names():
+        return importlib.import_module(f"{__name__}.{name}")
+    if not is_import_path(name):
+        raise UserError(
+            f"model.name: '{name}' is unknown. {suggest(name, builtin_names())} "
+            "Name your own module as 'package.module' or 'module:'."
+        )
+    module = import_named(name)
+    if not hasattr(module, "build"):
+        raise UserError(f"model.name: '{name}' has no build(config, num_classes).")
+    return module
+
+
+def build(config: ConfigDict, num_classes: int) -> Detector:
+    return find(config.model.name).build(config, num_classes)

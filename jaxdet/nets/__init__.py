@@ -1,0 +1,1 @@
+"""Flax Linen networks: layers, backbones, necks, heads, and their pretrained weights."""

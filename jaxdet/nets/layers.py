@@ -1,0 +1,246 @@
+"""Convolution, pooling and batch norm, with the forms that are fast on a CPU.
+
+XLA's own depthwise convolution, kernel gradient and pooling gradient are many times slower on a CPU
+than the same sums written as slices and matrix products. Those forms live here and nowhere else.
+Every other platform gets the plain operation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxdet.parts import Decay, Positive
+
+Image = Float[Array, "b h w c"]
+Activation = Callable[[Array], Array]
+ActivationName = Literal["relu", "relu6"]
+Padding = Literal["symmetric", "same", "valid"]
+
+ACTIVATIONS: dict[ActivationName, Activation] = {"relu": nn.relu, "relu6": nn.relu6}
+
+# A dense convolution gains from matrix products at these input widths, and while the copies of its
+# input that they need stay this small.
+_TAP_WIDTHS = range(8, 129)
+_MAX_TAP_ELEMENTS = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """What all the layers of a network share."""
+
+    dtype: Literal["float32", "bfloat16"] = "float32"  # Of activations. Weights stay float32.
+    padding: Literal["symmetric", "same"] = "symmetric"  # PyTorch's rule, or TensorFlow's.
+    norm_momentum: Decay = 0.9
+    norm_epsilon: Positive = 1e-5
+    tuned: bool = True  # False: plain XLA operations on a CPU too.
+
+
+class Window(NamedTuple):
+    """A square sliding window."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    padding: Padding = "symmetric"
+
+    def pads(self, x: Image) -> list[tuple[int, int]]:
+        """Rows above and below, and columns left and right."""
+        reach = (self.size - 1) * self.dilation
+        if self.padding == "symmetric":
+            return [(reach // 2, reach // 2)] * 2
+        rule = self.padding.upper()
+        return lax.padtype_to_pads(x.shape[1:3], [reach + 1] * 2, [self.stride] * 2, rule)
+
+    def pad(self, x: Image, fill: float = 0.0) -> Image:
+        return jnp.pad(x, [(0, 0), *self.pads(x), (0, 0)], constant_values=fill)
+
+    def slide(self, padded: Image, axis: int) -> list[Image]:
+        """What each position of the window sees as it slides along one axis."""
+        offsets = range(0, self.size * self.dilation, self.dilation)
+        length = padded.shape[axis] - offsets[-1]
+        return [lax.slice_in_dim(padded, i, i + length, self.stride, axis) for i in offsets]
+
+    def taps(self, x: Image) -> list[Image]:
+        """What each position of the window sees as it slides over an image, row by row."""
+        x, offsets = self.pad(x), range(0, self.size * self.dilation, self.dilation)
+        b, h, w, c = x.shape
+        h, w, strides = h - offsets[-1], w - offsets[-1], (1, self.stride, self.stride, 1)
+        return [
+            lax.slice(x, (0, i, j, 0), (b, i + h, j + w, c), strides)
+            for i in offsets
+            for j in offsets
+        ]
+
+
+def plain_conv(x: Image, kernel: Float[Array, "k k i o"], window: Window) -> Image:
+    """XLA's convolution. The kernel's input width sets the number of groups."""
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        window_strides=(window.stride,) * 2,
+        padding=window.pads(x),
+        rhs_dilation=(window.dilation,) * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[-1] // kernel.shape[2],
+    )
+
+
+def plain_max_pool(x: Image, window: Window) -> Image:
+    return nn.max_pool(x, (window.size,) * 2, (window.stride,) * 2, window.pads(x))
+
+
+def _depthwise_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """A multiply-add per tap."""
+    weights = kernel.reshape(-1, kernel.shape[-1]).astype(jnp.float32)
+    terms = [tap * weight for tap, weight in zip(window.taps(x), weights, strict=True)]
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
+def _dense_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """A matrix product per tap; so just one for a 1x1 convolution."""
+    taps, weights = window.taps(x), kernel.reshape(-1, *kernel.shape[2:])
+    terms = [
+        jnp.dot(tap.reshape(-1, len(weight)), weight, preferred_element_type=jnp.float32)
+        for tap, weight in zip(taps, weights, strict=True)
+    ]
+    return functools.reduce(jnp.add, terms).astype(x.dtype).reshape(*taps[0].shape[:3], -1)
+
+
+def _patch_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """One matrix product, for windows that tile the image."""
+    x, k = window.pad(x), window.size
+    b, rows, columns = len(x), x.shape[1] // k, x.shape[2] // k
+    patches = x[:, : rows * k, : columns * k].reshape(b, rows, k, columns, -1).swapaxes(2, 3)
+    weights = kernel.reshape(-1, kernel.shape[-1])
+    return (patches.reshape(-1, len(weights)) @ weights).reshape(b, rows, columns, -1)
+
+
+def _sliced_max_pool(x: Image, window: Window) -> Image:
+    """Maxima of slices, across and then down. As in XLA, the first of a tie gets the gradient."""
+    x = window.pad(x, -jnp.inf)
+    for axis in (2, 1):
+        x = functools.reduce(lambda a, b: jnp.where(b > a, b, a), window.slide(x, axis))
+    return x
+
+
+def _cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] | None:
+    """The fastest form of this convolution on a CPU, unless that is the plain one."""
+    inputs, outputs = kernel.shape[2:]
+    if inputs != x.shape[-1]:
+        return _depthwise_conv if (inputs, outputs) == (1, x.shape[-1]) else None
+    if window.size == 1:
+        return _dense_conv
+    if window.size == window.stride and window.dilation == 1:
+        return _patch_conv
+    tap_elements = x.size * (window.size / window.stride) ** 2
+    return _dense_conv if inputs in _TAP_WIDTHS and tap_elements <= _MAX_TAP_ELEMENTS else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
+def _by_platform(cpu: Callable, plain: Callable, window: Window, *arrays: Array) -> Image:
+    return lax.platform_dependent(
+        *arrays,
+        cpu=functools.partial(cpu, window=window),
+        default=functools.partial(plain, window=window),
+    )
+
+
+def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:
+    """The same sums as `plain_conv`, in the form that the platform runs fastest."""
+    x, kernel = x.astype(style.dtype), kernel.astype(style.dtype)
+    if style.tuned and (form := _cpu_form(x, kernel, window)):
+        return _by_platform(form, plain_conv, window, x, kernel)
+    # Kept out of `platform_dependent`: inside any branch or loop, a CPU runs the gradient of the
+    # plain convolution some 30 times slower.
+    return plain_conv(x, kernel, window)
+
+
+def max_pool(x: Image, window: Window, style: Style) -> Image:
+    if style.tuned:
+        return _by_platform(_sliced_max_pool, plain_max_pool, window, x)
+    return plain_max_pool(x, window)
+
+
+def upsample(x: Image, like: Image) -> Image:
+    """Nearest neighbour by a whole factor, cut to the size of a finer map."""
+    h, w = like.shape[1:3]
+    return x.repeat(-(-h // x.shape[1]), axis=1).repeat(-(-w // x.shape[2]), axis=2)[:, :h, :w]
+
+
+class Conv(nn.Module):
+    """A convolution. `separable` puts a depthwise one before a pointwise one, with nothing between."""
+
+    style: Style
+    features: int
+    size: int = 3
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    padding: Padding | None = None  # None: the style's.
+    separable: bool = False
+    bias: float | None = 0.0  # Its initial value. None: no bias.
+    kernel_init: nn.initializers.Initializer = nn.initializers.variance_scaling(
+        2, "fan_in", "uniform"
+    )
+
+    @nn.compact
+    def __call__(self, x: Image) -> Image:
+        window = Window(self.size, self.stride, self.dilation, self.padding or self.style.padding)
+        if self.separable:
+            shape = (self.size, self.size, 1, x.shape[-1])
+            init = nn.initializers.variance_scaling(1, "fan_in", "uniform")
+            x = conv(x, self.param("depthwise_kernel", init, shape), window, self.style)
+            window = Window(1)
+        shape = (window.size, window.size, x.shape[-1] // self.groups, self.features)
+        x = conv(x, self.param("kernel", self.kernel_init, shape), window, self.style)
+        if self.bias is None:
+            return x
+        bias = self.param("bias", nn.initializers.constant(self.bias), (self.features,))
+        return x + bias.astype(x.dtype)
+
+
+def batch_norm(style: Style, name: str) -> nn.BatchNorm:
+    """Under a sharded `jit` its statistics span the batch of all devices."""
+    return nn.BatchNorm(
+        momentum=style.norm_momentum, epsilon=style.norm_epsilon, dtype=style.dtype, name=name
+    )
+
+
+class ConvBlock(nn.Module):
+    """Convolution, then batch norm or a bias, then an activation."""
+
+    style: Style
+    features: int
+    size: int = 3
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    padding: Padding | None = None
+    separable: bool = False
+    norm: bool = True
+    activation: Activation | None = nn.relu
+
+    @nn.compact
+    def __call__(self, x: Image, train: bool) -> Image:
+        x = Conv(
+            self.style,
+            self.features,
+            self.size,
+            self.stride,
+            self.dilation,
+            self.groups,
+            self.padding,
+            self.separable,
+            bias=None if self.norm else 0.0,
+            name="conv",
+        )(x)
+        if self.norm:
+            x = batch_norm(self.style, "norm")(x, use_running_average=not train)
+        return self.activation(x) if self.activation else x
