@@ -1,0 +1,1 @@
+"""Datasets, augmentations and the loader. Nothing here knows a detector."""

@@ -1,0 +1,106 @@
+"""Cropping and resizing an example, with its boxes and masks."""
+
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from jaxdet.data.dataset import Example
+from jaxdet.structs import Instances
+
+ResizeMode = Literal["stretch", "keep_aspect", "letterbox"]
+FILL = (124, 116, 104)  # ImageNet's mean colour.
+
+
+def _on_canvas(image: np.ndarray, x: int, y: int, width: int, height: int) -> np.ndarray:
+    """A window of an image, filled where it passes the edge."""
+    part = image[max(y, 0) : y + height, max(x, 0) : x + width]
+    top, left = max(-y, 0), max(-x, 0)
+    bottom, right = height - top - part.shape[0], width - left - part.shape[1]
+    return cv2.copyMakeBorder(part, top, bottom, left, right, cv2.BORDER_CONSTANT, value=FILL)
+
+
+def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.ndarray:
+    """Stretch the part of each mask that is left over its clipped box."""
+    masks, side = masks.copy(), masks.shape[-1]
+    for row in np.flatnonzero((boxes != clipped).any(1)):
+        size = boxes[row, 2:] - boxes[row, :2]
+        scale = (clipped[row, 2:] - clipped[row, :2]) / size
+        shift = side * (clipped[row, :2] - boxes[row, :2]) / size + (scale - 1) / 2
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        matrix = np.column_stack([np.diag(scale), shift])
+        masks[row] = cv2.warpAffine(
+            masks[row], matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
+        )
+    return masks
+
+
+def crop(
+    example: Example, x: int, y: int, width: int, height: int, min_visible: float = 0.0
+) -> Example:
+    """Cut out a window, which may pass the image's edge.
+
+    An object wholly outside it goes. One that keeps less than `min_visible` of its box becomes an
+    ignore region: a sliver is neither a fair example nor background.
+    """
+    boxes = example.truth.boxes - np.array([x, y, x, y], np.float32)
+    clipped = boxes.clip(0, np.array([width, height] * 2, np.float32))
+    before, after = ((b[:, 2:] - b[:, :2]).prod(1) for b in (boxes, clipped))
+    ignore = example.truth.ignored() | (after < min_visible * before)
+    inside = after > 0
+    truth = example.truth.replace(boxes=clipped, ignore=ignore, areas=None).take(inside)
+    if truth.masks is not None:
+        truth = truth.replace(masks=_cut_masks(truth.masks, boxes[inside], truth.boxes))
+    return Example(example.name, _on_canvas(example.image, x, y, width, height), truth)
+
+
+class Placement(NamedTuple):
+    """Where an image lies on the network's canvas. Pairs are height then width, or y then x."""
+
+    original: tuple[int, int]
+    resized: tuple[int, int]
+    offset: tuple[int, int]
+    canvas: tuple[int, int]
+
+    @classmethod
+    def of(
+        cls, original: tuple[int, int], canvas: tuple[int, int], mode: ResizeMode
+    ) -> "Placement":
+        """`keep_aspect` pads below and to the right; `letterbox` pads both sides alike."""
+        if mode == "stretch":
+            return cls(original, canvas, (0, 0), canvas)
+        scale = min(canvas[0] / original[0], canvas[1] / original[1])
+        height, width = (max(1, round(side * scale)) for side in original)
+        offset = ((canvas[0] - height) // 2, (canvas[1] - width) // 2)
+        return cls(original, (height, width), offset if mode == "letterbox" else (0, 0), canvas)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The canvas, less the padding below and to the right."""
+        return self.offset[0] + self.resized[0], self.offset[1] + self.resized[1]
+
+    def _affine(self) -> tuple[np.ndarray, np.ndarray]:
+        scale = np.divide(self.resized, self.original)
+        return np.tile(scale[::-1], 2), np.tile(self.offset[::-1], 2)
+
+    def place_image(self, image: np.ndarray) -> np.ndarray:
+        # Bilinear sampling skips pixels past a factor of 2, so halve first.
+        while image.shape[0] > 2 * self.resized[0] or image.shape[1] > 2 * self.resized[1]:
+            half = [
+                have // 2 if have > 2 * want else have
+                for have, want in zip(image.shape, self.resized, strict=False)
+            ]
+            image = cv2.resize(image, half[::-1])
+        image = cv2.resize(image, self.resized[::-1])
+        return _on_canvas(image, -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0])
+
+    def place(self, truth: Instances) -> Instances:
+        scale, shift = self._affine()
+        return truth.replace(boxes=(truth.boxes * scale + shift).astype(np.float32))
+
+    def restore(self, found: Instances) -> Instances:
+        """Detections on the canvas, in the image's own pixels and without padding."""
+        scale, shift = self._affine()
+        boxes = ((found.boxes - shift) / scale).clip(0, np.tile(self.original[::-1], 2))
+        solid = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        return found.replace(boxes=boxes.astype(np.float32)).take(found.valid & solid)

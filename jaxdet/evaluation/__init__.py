@@ -1,0 +1,60 @@
+"""Scores of detections against ground truth. Nothing here knows a detector."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from jaxdet.evaluation.coco import coco_scores
+from jaxdet.evaluation.voc import voc_scores
+from jaxdet.structs import Instances
+
+ProtocolName = Literal["coco", "voc", "voc07", "voc_weighted"]
+
+
+class Protocol(NamedTuple):
+    prefix: str  # Of its keys. Its headline figure is `AP` behind this.
+    description: str
+    score: Callable[..., dict[str, float]]
+
+
+def protocol(name: ProtocolName, voc_iou: float = 0.5) -> Protocol:
+    if name == "coco":
+        description = (
+            "COCO: AP over IoU 0.50 to 0.95 at 101 recall points; at most 100 detections per image "
+            "and class; difficult objects count as crowds"
+        )
+        return Protocol("", description, coco_scores)
+    how = {
+        "voc": "mean over classes of the area under the precision curve",
+        "voc07": "mean over classes of the precision at 11 recall points",
+        "voc_weighted": "area under one precision curve for all classes",
+    }[name]
+    score = functools.partial(
+        voc_scores,
+        iou_threshold=voc_iou,
+        eleven_point=name == "voc07",
+        weighted=name == "voc_weighted",
+    )
+    description = f"Pascal VOC: IoU {voc_iou:g}; {how}; difficult objects ignored"
+    return Protocol(f"{name}/", description, score)
+
+
+def score(
+    truths: Sequence[Instances],
+    detections: Sequence[Instances],
+    class_names: Sequence[str],
+    protocols: Sequence[ProtocolName] = ("coco",),
+    voc_iou: float = 0.5,
+) -> dict[str, float]:
+    """One flat dictionary of fractions, from a truth and the detections for each image.
+
+    A figure that the truth leaves undefined, such as the AP of a class with no object, is absent.
+    """
+    truths, detections = (
+        [rows.take(rows.valid) for rows in images] for images in (truths, detections)
+    )
+    return {
+        chosen.prefix + key: value
+        for chosen in (protocol(name, voc_iou) for name in protocols)
+        for key, value in chosen.score(truths, detections, class_names).items()
+    }
