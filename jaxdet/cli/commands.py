@@ -1,0 +1,61 @@
+"""The commands. Results go to standard output, and all else to standard error."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from jaxdet import api
+from jaxdet.cli.tables import print_scores
+from jaxdet.config_files import load_config
+from jaxdet.data.splits import Splits
+from jaxdet.errors import UserError
+from jaxdet.inference import Model
+from jaxdet.prediction import predict_files
+from jaxdet.training.journal import read_scores
+from jaxdet.training.workdir import Workdir
+from jaxdet.viz.drawing import DRAWN_SCORE
+
+
+def _load(flags: Namespace) -> Model:
+    return api.load(
+        flags.workdir,
+        checkpoint=flags.checkpoint,
+        overrides=flags.overrides,
+        config=flags.config,
+        trust_code=flags.trust_code,
+    )
+
+
+def train(flags: Namespace) -> None:
+    model = api.train(load_config(flags.config, flags.overrides), flags.workdir)
+    for split in model.config.data.eval_splits:
+        if scores := read_scores(Workdir(flags.workdir), model.step, split):
+            print_scores(scores, model, f"Step {model.step} on '{split}'")
+
+
+def evaluate(flags: Namespace) -> None:
+    if flags.json and Path(flags.json).is_dir():
+        raise UserError(f"--json: {flags.json} is a folder. Name a file.")
+    model = _load(flags)
+    splits = Splits(model.config)
+    split = flags.split or splits.eval_names[0]
+    dataset = splits.for_scoring(split, model.class_names)
+    scores = model.evaluate(dataset).scores
+    print_scores(scores, model, f"Step {model.step} on '{split}', {len(dataset)} images")
+    if flags.json:
+        Path(flags.json).parent.mkdir(parents=True, exist_ok=True)
+        Path(flags.json).write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+
+
+def predict(flags: Namespace) -> None:
+    threshold = DRAWN_SCORE if flags.threshold is None else flags.threshold
+    if not 0 <= threshold <= 1:
+        raise UserError(f"--threshold is {threshold}. Give a score from 0 to 1.")
+    output = Path(flags.output).expanduser()
+    images, detections = predict_files(
+        _load(flags), Path(flags.input).expanduser(), output, threshold
+    )
+    print(f"{detections} detections in {images} image(s): {output / 'detections.json'}")
+
+
+COMMANDS = {"train": train, "eval": evaluate, "predict": predict}

@@ -1,0 +1,162 @@
+"""The defaults that every config starts from, and what each field may hold."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from ml_collections import ConfigDict
+
+from jaxdet import detectors
+from jaxdet.data.augment import AUGMENTATIONS
+from jaxdet.data.geometry import ResizeMode
+from jaxdet.errors import UserError, suggest
+from jaxdet.evaluation import ProtocolName
+from jaxdet.parts import Count, Decay, Fraction, Natural, NonNegative, Positive, Settings
+
+
+def _as_tuple(value: Any) -> Any:
+    return value if isinstance(value, tuple | list) else (value,) if value != "" else ()
+
+
+def _as_size(value: Any) -> Any:
+    sides = tuple(_as_tuple(value))
+    if len(sides) > 2:
+        raise ValueError("give a height and a width, or one number for a square")
+    return 2 * sides if len(sides) == 1 else sides
+
+
+OneOrMany = pydantic.BeforeValidator(_as_tuple)
+Side = Annotated[int, pydantic.Field(ge=32, le=16_384)]
+PathText = Annotated[
+    str, pydantic.BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)
+]
+
+
+class DataSettings(Settings):
+    path: PathText = ""  # Empty: the built-in generated set.
+    train_split: str = "train"
+    eval_splits: Annotated[
+        tuple[str, ...], OneOrMany
+    ] = ()  # Empty: the dataset's validation split.
+    holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1  # Held out if it has none.
+    size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
+    max_side: Side = 320  # Without a size: that of the median image, shrunk to fit this.
+    resize: ResizeMode = "stretch"
+    augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
+    masks: bool = False  # Whether batches carry instance masks.
+    skip_missing: bool = False
+    pixel_origin: Literal[0, 1] = 0  # 1: corners are inclusive pixel numbers that count from 1.
+    exif_rotation: bool = True  # For images whose annotated size does not tell.
+    max_boxes: Count = 100_000  # In one image.
+    workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
+    cache_mb: Natural = 512  # A training split that fits in this is decoded only once.
+    class_names: tuple[str, ...] = ()  # Filled in from the data.
+
+
+class TrainSettings(Settings):
+    steps: Natural = 0  # 0: `epochs` passes over the data, and at least `min_steps`.
+    epochs: Positive = 24.0
+    min_steps: Count = 1500
+    batch_size: Count = 8
+    ema: Decay = 0.0  # Above 0, a moving average of the variables is what is scored and loaded.
+    log_every: Count = 50
+    checkpoint_every: Count = 500
+    keep: Annotated[int, pydantic.Field(ge=2)] = 2
+    keep_every: Natural = 0
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "sgd", "rmsprop"] = "adamw"
+    learning_rate: NonNegative = 1e-3
+    momentum: Decay = 0.9  # Adam's first beta.
+    square_decay: Decay = 0.999  # Adam's second beta; RMSProp's decay.
+    epsilon: Positive = 1e-8
+    weight_decay: NonNegative = 0.05  # On kernels. Decoupled in AdamW; L2 in the others.
+    clip_norm: NonNegative = 10.0  # 0: no clipping.
+    schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
+    warmup: Decay = 0.05  # This and `drops` are shares of `train.steps`.
+    final_factor: Fraction = 0.0  # Where `cosine` and `linear` end, as a share of the peak.
+    drops: Annotated[tuple[Fraction, ...], OneOrMany] = (2 / 3, 8 / 9)  # Of `steps`.
+    drop_factor: Fraction = 0.1
+
+
+class EvalSettings(Settings):
+    every: Natural = 0  # 0: every tenth of the run, and no more often than every 500 steps.
+    batch_size: Count = 8
+    protocols: Annotated[tuple[ProtocolName, ...], pydantic.Field(min_length=1), OneOrMany] = (
+        "coco",
+    )
+    voc_iou: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.5
+    keep_best: bool = True  # By the first protocol's AP on the first split.
+    drawn: Natural = 4  # Images of each split that go to TensorBoard.
+
+
+class InitSettings(Settings):
+    backbone: PathText = ""  # ImageNet weights: a name on huggingface.co, or a safetensors file.
+    checkpoint: PathText = ""  # A workdir to start from, at step 0.
+
+
+def _complete_model(model: Any) -> dict[str, Any]:
+    if not isinstance(model, Mapping) or not isinstance(model.get("name"), str):
+        raise ValueError("needs a name, such as 'ssd'")
+    schema = getattr(detectors.find(model["name"]), "ModelSettings", None)
+    return schema(**model).model_dump() if schema else dict(model)
+
+
+class Schema(Settings):
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
+    model: Annotated[Any, pydantic.BeforeValidator(_complete_model)] = {"name": "ssd"}
+    data: DataSettings = pydantic.Field(default_factory=DataSettings)
+    train: TrainSettings = pydantic.Field(default_factory=TrainSettings)
+    optimizer: OptimizerSettings = pydantic.Field(default_factory=OptimizerSettings)
+    eval: EvalSettings = pydantic.Field(default_factory=EvalSettings)
+    init: InitSettings = pydantic.Field(default_factory=InitSettings)
+
+
+def as_plain(value: Any) -> Any:
+    """A deep copy in dictionaries and tuples."""
+    if isinstance(value, ConfigDict | Mapping):
+        return {key: as_plain(item) for key, item in value.items()}
+    return tuple(map(as_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+    """A checked and locked copy of a config, with every field that it leaves out filled in."""
+    try:
+        fields = as_plain(Schema.model_validate(as_plain(config)).model_dump())
+        json.dumps(fields)
+    except pydantic.ValidationError as error:
+        raise UserError(_explain(error)) from None
+    except TypeError as error:
+        raise UserError(f"A config holds only plain data: {error}.") from None
+    # Types are checked here, on every use; ConfigDict's own check would refuse `size = 512`.
+    return ConfigDict(fields, type_safe=False).lock()
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    fault = error.errors()[0]
+    place = ".".join(["config", *(str(key) for key in fault["loc"] if "[" not in str(key))])
+    if fault["type"] == "value_error":
+        return f"{place}: {fault['ctx']['error']}"
+    if fault["type"] == "missing":
+        return f"{place} needs a value."
+    return f"{place} is {fault['input']!r}. {fault['msg'].replace('Input should', 'It should')}."
+
+
+def default_config() -> ConfigDict:
+    """The start of a config file. `config.model` holds only a name, and takes any field."""
+    config = complete({}).unlock()
+    config.model = ConfigDict({"name": "ssd"}, type_safe=False)
+    return config
+
+
+def with_variant(name: str, *variants: Callable[[ConfigDict], None]) -> ConfigDict:
+    """The defaults, as changed by the function of that name."""
+    by_name = {variant.__name__: variant for variant in variants}
+    if name not in by_name:
+        raise UserError(f"there is no variant '{name}'. {suggest(name, by_name)}")
+    config = default_config()
+    by_name[name](config)
+    return complete(config)

@@ -1,0 +1,110 @@
+"""Configs from files and built-in names, and overrides of their fields."""
+
+import ast
+import inspect
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxdet.config import as_plain, complete
+from jaxdet.errors import UserError, suggest
+
+Overrides = Mapping[str, Any]
+
+
+def builtin_configs() -> dict[str, Path]:
+    """A wheel carries `configs/` inside the package; in a checkout it lies beside it."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None) -> ConfigDict:
+    """A config from `FILE.py` or a built-in name, with an optional `:VARIANT`.
+
+    `overrides` maps paths such as `train.steps` to values.
+    """
+    file, variant = os.fspath(name), ""
+    if ":" in Path(file).name and not Path(file).is_file():
+        file, _, variant = file.rpartition(":")
+    path = builtin_configs().get(file, Path(file).expanduser())
+    if not path.is_file():
+        raise UserError(
+            f"--config: there is no file {file}, nor a built-in config of that name. {suggest(path.stem, builtin_configs())}"
+        )
+    if path.suffix != ".py":
+        raise UserError(f"--config: {path} is not a Python file that defines get_config().")
+    return override(_run(path, variant), overrides or {})
+
+
+def _run(path: Path, variant: str) -> ConfigDict:
+    if (
+        path not in builtin_configs().values()
+        and (folder := str(path.absolute().parent)) not in sys.path
+    ):
+        sys.path.append(folder)  # As for a script, modules beside it can be imported and named.
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError("it defines no get_config().")
+        if variant and not inspect.signature(get_config).parameters:
+            raise UserError("it has no variants.")
+        config = get_config(variant) if variant else get_config()
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    except Exception as error:  # The file is the user's, so whatever it raises is theirs to mend.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise UserError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"{path}: get_config() must return the config.")
+    return config
+
+
+def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> ConfigDict:
+    """A complete config with some fields replaced. Text is read as on the command line.
+
+    Naming another part, as in `model.neck=fpn`, starts from that part's own defaults. Overrides
+    apply from the outside in, so their order does not matter.
+    """
+    fields = as_plain(complete(config))
+    for path, value in sorted(
+        overrides.items(), key=lambda item: item[0].removesuffix(".name").count(".")
+    ):
+        keys = path.split(".")
+        if len(keys) > 2 and keys[-1] == "name":
+            keys.pop()
+        fields = as_plain(complete(_replace(fields, keys, value, "config")))
+    return complete(fields)
+
+
+def _replace(old: Any, keys: list[str], value: Any, place: str) -> Any:
+    if not keys:
+        value = _parse(value, like=old) if isinstance(value, str) else value
+        return old if isinstance(old, dict) and old.get("name", old) == value else value
+    key, *rest = keys
+    if isinstance(old, tuple) and key.isdecimal() and (i := int(key)) < len(old):
+        return (*old[:i], _replace(old[i], rest, value, f"{place}.{key}"), *old[i + 1 :])
+    if not isinstance(old, dict) or key not in old:
+        hint = suggest(key, old) if isinstance(old, dict) else f"It is {old!r}."
+        raise UserError(f"{place}: there is no field '{key}'. {hint}")
+    return old | {key: _replace(old[key], rest, value, f"{place}.{key}")}
+
+
+def _parse(text: str, like: Any) -> Any:
+    """A Python literal or, failing that, the text itself. A tuple may go without brackets."""
+    if isinstance(like, str):
+        return text
+    if isinstance(like, tuple) and not text.lstrip().startswith(("(", "[", "{")):
+        items = [item.strip() for item in text.split(",") if item.strip()]
+        return tuple(_parse(item, like[0] if like else "") for item in items)
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text

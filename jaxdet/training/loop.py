@@ -1,0 +1,132 @@
+"""The training loop, for every detector."""
+
+import contextlib
+import functools
+import logging
+import math
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxdet import detectors, devices, evaluation
+from jaxdet.data import loader
+from jaxdet.data.dataset import Dataset
+from jaxdet.data.splits import Splits
+from jaxdet.errors import UserError
+from jaxdet.inference import Model, blank_images
+from jaxdet.structs import Scalars
+from jaxdet.training import checkpoints, start
+from jaxdet.training.journal import Journal
+from jaxdet.training.progress import Progress
+from jaxdet.training.step import initial_state, make_step
+from jaxdet.training.workdir import Workdir
+from jaxdet.viz.drawing import DRAWN_SCORE, draw
+
+log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict, workdir: Workdir) -> None:
+    """Train to `train.steps`, from the workdir's latest checkpoint if it has one."""
+    workdir.check_usable()
+    splits = Splits(config)
+    dataset = splits.for_training()
+    scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
+    config = start.resolve(config, dataset, splits.eval_names)
+    steps, done = config.train.steps, max(checkpoints.saved_steps(workdir), default=0)
+    if done:
+        workdir.check_resumable(config)
+    if done >= steps:
+        log.info("%s has finished, at step %d. To train on, raise train.steps.", workdir.path, done)
+        return
+
+    detector = detectors.build(config, len(dataset.class_names))
+    new_state = jax.jit(
+        functools.partial(initial_state, config), out_shardings=devices.replicated()
+    )
+    if done:
+        log.info("Resuming at step %d.", done)
+        like = new_state.eval_shape(
+            jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
+        )
+        state = checkpoints.read_state(workdir, done, like, config.seed)
+    else:
+        state = new_state(start.initial_variables(config, detector))
+    train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
+    model = Model(config, state.for_inference)
+    train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
+    log.info(
+        "Training on %s at %dx%d, with %s parameters, for %d steps of %d images on %d %s device(s).",
+        dataset, config.data.size[1], config.data.size[0], f"{sum(x.size for x in jax.tree.leaves(state.variables['params'])):,}",
+        steps, config.train.batch_size, jax.device_count(), jax.default_backend(),
+    )  # fmt: skip
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(workdir.claim())
+        if max(checkpoints.saved_steps(workdir), default=0) != done:
+            raise UserError(f"Another process has just trained in {workdir.path}. Run this again.")
+        workdir.write_config(config)
+        manager = stack.enter_context(checkpoints.writer(workdir, config))
+        journal = stack.enter_context(contextlib.closing(Journal(workdir, done)))
+        progress = stack.enter_context(Progress(done, steps, config.train.batch_size))
+        stream = stack.enter_context(loader.prefetched(batches[done:], config.data.workers))
+        recent = []
+        for step in range(done + 1, steps + 1):
+            state, metrics = train_step(state, next(stream))
+            recent.append(metrics)
+            evaluating = step == steps or step % config.eval.every == 0
+            saving = evaluating or any(
+                period and step % period == 0
+                for period in (config.train.checkpoint_every, config.train.keep_every)
+            )
+            if not saving and step % config.train.log_every:
+                progress.update(step)
+                continue
+
+            rows, recent = {"train": _mean(recent, step)}, []
+            progress.update(step, rows["train"]["loss"])
+            model.variables, model.step, score = state.for_inference, step, None
+            for name, split in scored.items() if evaluating else ():
+                figures = _evaluate(model, name, split, journal, progress)
+                rows[name] = figures | rows.get(name, {})
+                if score is None and config.eval.keep_best:
+                    score = figures[evaluation.protocol(config.eval.protocols[0]).prefix + "AP"]
+            journal.scalars(step, rows)
+            if saving:
+                checkpoints.save(manager, step, state, score)
+
+
+def _mean(recent: list[Scalars], step: int) -> dict[str, float]:
+    """The metrics of the last steps, averaged. Stops the run before it saves a diverged state."""
+    rows = jax.device_get(recent)
+    for at, row in enumerate(rows, step - len(rows) + 1):
+        if broken := [name for name, value in row.items() if not math.isfinite(value)]:
+            raise UserError(
+                f"Training diverged at step {at}: {', '.join(broken)} not finite.\n"
+                "Lower optimizer.learning_rate, or lengthen optimizer.warmup, in a new --workdir."
+            )
+    means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+    return means | {"learning_rate": float(rows[-1]["learning_rate"])}
+
+
+def _evaluate(
+    model: Model, name: str, split: Dataset, journal: Journal, progress: Progress
+) -> dict[str, float]:
+    scores, losses, detections = model.evaluate(split)
+    pictures = [
+        draw(
+            split[i].image,
+            found.take(found.scores >= DRAWN_SCORE),
+            model.class_names,
+            sides=(480, 960),
+        )
+        for i, found in enumerate(detections[: model.config.eval.drawn])
+    ]
+    journal.pictures(model.step, name, pictures)
+    headlines = {
+        "AP50",
+        *(evaluation.protocol(p).prefix + "AP" for p in model.config.eval.protocols),
+    }
+    summary = "  ".join(f"{key} {value:.3f}" for key, value in scores.items() if key in headlines)
+    progress.say(f"step {model.step}  {name}: {summary}  loss {losses['loss']:.3f}")
+    return losses | scores

@@ -1,0 +1,60 @@
+"""Optimisers and learning-rate schedules, from optax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from ml_collections import ConfigDict
+
+
+def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
+    """The rate of each update, counted from 0, as a share of `learning_rate`."""
+    warmup = int(settings.warmup * steps)
+    drops = jnp.array([round(share * steps) - warmup for share in settings.drops])
+    after = {
+        "cosine": optax.cosine_decay_schedule(1.0, steps - warmup, settings.final_factor),
+        "linear": optax.linear_schedule(1.0, settings.final_factor, steps - warmup),
+        "steps": lambda count: settings.drop_factor ** (count >= drops).sum(),
+        "constant": optax.constant_schedule(1.0),
+    }[settings.schedule]
+    return optax.join_schedules(
+        [optax.linear_schedule(1 / (warmup + 1), 1.0, warmup), after], [warmup]
+    )
+
+
+def _kernels(params: Any) -> Any:
+    """Biases and batch-norm scales do not decay."""
+    return jax.tree.map(lambda param: param.ndim > 1, params)
+
+
+def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
+    """The optimiser's numbers live in its state, so changing them needs no new compilation."""
+
+    def chain(
+        learning_rate: float,
+        momentum: float,
+        square_decay: float,
+        epsilon: float,
+        weight_decay: float,
+        clip_norm: float,
+    ) -> optax.GradientTransformation:
+        decay = optax.add_decayed_weights(weight_decay, _kernels)
+        rule = {
+            "adamw": [optax.scale_by_adam(momentum, square_decay, epsilon), decay],
+            "sgd": [decay, optax.trace(momentum)],
+            "rmsprop": [
+                decay,
+                optax.scale_by_rms(square_decay, epsilon, eps_in_sqrt=False),
+                optax.trace(momentum),
+            ],
+        }[settings.name]
+        return optax.chain(
+            optax.clip_by_global_norm(jnp.where(clip_norm > 0, clip_norm, jnp.inf)),
+            *rule,
+            optax.scale_by_schedule(schedule(settings, steps)),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+
+    names = ("learning_rate", "momentum", "square_decay", "epsilon", "weight_decay", "clip_norm")
+    return optax.inject_hyperparams(chain)(**{name: settings[name] for name in names})

@@ -1,0 +1,75 @@
+"""What a run starts from: a config resolved against the data, and the variables of step 0."""
+
+import logging
+import math
+import os
+
+import jax
+import numpy as np
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from jaxdet import devices
+from jaxdet.config import complete
+from jaxdet.data.dataset import Dataset
+from jaxdet.errors import UserError, first_few
+from jaxdet.inference import blank_images
+from jaxdet.nets import pretrained
+from jaxdet.nets.backbones import BACKBONES
+from jaxdet.nets.layers import Style
+from jaxdet.structs import Detector, Variables
+from jaxdet.training.checkpoints import read_variables, shapes
+from jaxdet.training.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+
+def resolve(config: ConfigDict, dataset: Dataset, eval_splits: tuple[str, ...]) -> ConfigDict:
+    """A copy of a config, with all that it leaves to the data filled in."""
+    config = complete(config)
+    data, train = config.data, config.train
+    data.class_names, data.eval_splits = dataset.class_names, eval_splits
+    data.path = data.path and os.path.abspath(os.path.expanduser(data.path))
+    if not data.size:
+        median = np.median([record.size for record in dataset.records], axis=0)
+        fitted = median * min(1, data.max_side / median.max())
+        data.size = tuple(32 * max(1, math.floor(side / 32 + 0.5)) for side in fitted)
+    train.steps = train.steps or max(
+        train.min_steps, math.ceil(train.epochs * len(dataset) / train.batch_size)
+    )
+    config.eval.every = config.eval.every or max(500, math.ceil(train.steps / 10))
+    if train.batch_size % (count := jax.device_count()):
+        raise UserError(
+            f"train.batch_size is {train.batch_size}, which {count} devices cannot share. "
+            f"Use a multiple of {count}, such as {devices.round_up(train.batch_size)}."
+        )
+    return config
+
+
+def initial_variables(config: ConfigDict, detector: Detector) -> Variables:
+    variables = jax.jit(detector.init)(jax.random.key(config.seed), blank_images(config))
+    if config.init.checkpoint:
+        return _from_run(variables, Workdir(config.init.checkpoint))
+    if config.init.backbone:
+        log.info("Loading the backbone from %s.", config.init.backbone)
+        backbone = BACKBONES.bind(config.model.backbone)(Style())
+        return pretrained.load_backbone(backbone, variables, config.init.backbone)
+    return variables
+
+
+def _from_run(fresh: Variables, run: Workdir) -> Variables:
+    """Take every array of the same name and shape from another run's best checkpoint."""
+    try:
+        step, stored = read_variables(run, "best", averaged=run.read_config()["train"]["ema"] > 0)
+    except UserError as error:
+        raise UserError(f"init.checkpoint: {str(error).removeprefix('--workdir: ')}") from error
+    fitting = dict(shapes(fresh).items() & shapes(stored).items())
+    if not fitting:
+        raise UserError(f"init.checkpoint: no array in {run.path} fits this model.")
+    ours, theirs = (traverse_util.flatten_dict(tree, sep="/") for tree in (fresh, stored))
+    log.info(
+        "Starting from step %d of %s: %d of %d arrays.", step, run.path, len(fitting), len(ours)
+    )
+    if rest := [name for name in ours if name not in fitting]:
+        log.warning("Arrays that start fresh: %s", first_few(rest))
+    return traverse_util.unflatten_dict(ours | {name: theirs[name] for name in fitting}, sep="/")

@@ -1,0 +1,111 @@
+"""The folder of a run: its config, its format version, and the guard on resuming."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from jaxdet.config import as_plain
+from jaxdet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+# Fields that may change in the middle of a run.
+_HARMLESS = (
+    *("train.steps", "train.epochs", "train.min_steps"),
+    *("train.log_every", "train.checkpoint_every", "train.keep", "train.keep_every"),
+    *("data.path", "data.workers", "data.cache_mb", "data.max_boxes", "data.skip_missing"),
+    *("eval.every", "eval.batch_size", "eval.drawn", "init.backbone", "init.checkpoint"),
+)
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(Path(path).expanduser()))  # Orbax takes no relative path.
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+
+    def read_config(self) -> dict[str, Any]:
+        """The stored fields, as plain data: nothing that they name is imported."""
+        if not self.config.is_file():
+            state = "has no config.json" if self.path.is_dir() else "is not a folder"
+            raise UserError(f"--workdir: {self.path} {state}. Give the folder of a training run.")
+        try:
+            fields = json.loads(self.config.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{self.config} is damaged: {error}.") from error
+        version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+        if not isinstance(version, int):
+            raise UserError(f"--workdir: {self.config} is not jaxdet's. Choose another folder.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has workdir format {version}, and this jaxdet reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxdet."
+            )
+        return as_plain(fields)
+
+    def check_usable(self) -> None:
+        """Refuse a place where training would write over something that is not a run's."""
+        if self.config.exists():
+            self.read_config()
+        elif self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--workdir: {self.path} is a file. Give a folder.")
+        elif taken := [
+            p.name for p in (self.metrics, self.checkpoints, self.tensorboard) if p.exists()
+        ]:
+            raise UserError(
+                f"--workdir: {self.path} is not a jaxdet run, yet holds {taken[0]}. Choose another folder."
+            )
+
+    def check_resumable(self, config: ConfigDict) -> None:
+        """Say what has changed since the run began, and refuse what would make it another run."""
+        old, new = (
+            traverse_util.flatten_dict(as_plain(c), sep=".") for c in (self.read_config(), config)
+        )
+        changes = {
+            field: f"{field} was {old.get(field)!r} and is now {new.get(field)!r}"
+            for field in {**old, **new}
+            if old.get(field) != new.get(field)
+        }
+        if harmful := [text for field, text in changes.items() if field not in _HARMLESS]:
+            raise UserError(
+                f"{self.path} holds a run with another config:\n  "
+                + "\n  ".join(harmful[:4])
+                + "\n"
+                f"Choose a new --workdir. To start it from these weights, add --config.init.checkpoint={self.path}."
+            )
+        for text in changes.values():
+            log.info("%s.", text)
+
+    def write_config(self, config: ConfigDict) -> None:
+        fields = {"format_version": FORMAT_VERSION, **as_plain(config)}
+        replace_file(self.config, json.dumps(fields, indent=2) + "\n")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Create the folder, and keep other training processes out of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {self.path}.") from None
+        with lock:
+            yield
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write all of the text or, if the process dies, none of it."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
