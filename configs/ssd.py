@@ -20,9 +20,9 @@ def small(config: ConfigDict) -> None:
     model.features = ("c3", "c4", "c5")
     model.neck = dict(name="fpn", channels=48, extra_levels=0, smooth=0)
     model.head = dict(name="shared", channels=48, depth=1, kernel_size=1, one_tower=True)
-    model.anchors = dict(name="multiscale", scale=3.0, scales_per_octave=2, aspect_ratios=(1.0,))
-    model.matcher = dict(name="argmax", positive=0.4, negative=0.4)
-    model.class_loss = dict(name="focal", alpha=None)
+    model.anchors = dict(name="multiscale", scale=4.0, scales_per_octave=1, aspect_ratios=(1.0,))
+    model.matcher = dict(name="top_k", k=6)
+    model.class_loss = dict(name="quality_focal")
     model.class_targets = "iou"
     model.box_loss = dict(name="iou", kind="giou")
     model.box_weight = 2.0

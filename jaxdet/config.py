@@ -107,7 +107,9 @@ def _complete_model(model: Any) -> dict[str, Any]:
 
 class Schema(Settings):
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
-    model: Annotated[Any, pydantic.BeforeValidator(_complete_model)] = {"name": "ssd"}
+    model: Annotated[Any, pydantic.BeforeValidator(_complete_model)] = pydantic.Field(
+        default={"name": "ssd"}
+    )
     data: DataSettings = pydantic.Field(default_factory=DataSettings)
     train: TrainSettings = pydantic.Field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = pydantic.Field(default_factory=OptimizerSettings)

@@ -36,7 +36,8 @@ def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None
     path = builtin_configs().get(file, Path(file).expanduser())
     if not path.is_file():
         raise UserError(
-            f"--config: there is no file {file}, nor a built-in config of that name. {suggest(path.stem, builtin_configs())}"
+            f"--config: there is no file {file}, nor a built-in config of that name. "
+            f"{suggest(path.stem, builtin_configs())}"
         )
     if path.suffix != ".py":
         raise UserError(f"--config: {path} is not a Python file that defines get_config().")

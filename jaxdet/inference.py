@@ -142,6 +142,7 @@ def _checked(image: np.ndarray) -> np.ndarray:
     image = np.asarray(image)
     if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or image.size == 0:
         raise UserError(
-            f"predict takes a list of uint8 RGB images [h, w, 3], but one is {image.dtype} {list(image.shape)}."
+            f"predict takes a list of uint8 RGB images [h, w, 3], "
+            f"but one is {image.dtype} {list(image.shape)}."
         )
     return image

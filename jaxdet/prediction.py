@@ -47,7 +47,7 @@ def _inputs(source: Path, output: Path) -> dict[str, Path]:
 
 
 def predict_files(model: Model, source: Path, output: Path, threshold: float) -> tuple[int, int]:
-    """Returns the numbers of images and of detections. An unreadable file is reported and skipped."""
+    """The numbers of images and of detections. An unreadable file is reported and skipped."""
     inputs, size = list(_inputs(source, output).items()), model.config.eval.batch_size
     rows, count = [], 0
     try:

@@ -16,6 +16,8 @@ Scalars: TypeAlias = dict[str, jax.Array]
 class Instances(struct.PyTreeNode):
     """Ground truth, proposals or detections: `n` rows, with any leading batch axes.
 
+    The last four may be None.
+
     Attributes:
         boxes: float32 `[n, 4]`, as `[x1, y1, x2, y2]` in pixels.
         labels: int32 `[n]`, from 0. There is no background class.
@@ -29,10 +31,10 @@ class Instances(struct.PyTreeNode):
     boxes: Tensor
     labels: Tensor
     valid: Tensor
-    scores: Tensor | None = None
-    ignore: Tensor | None = None
-    masks: Tensor | None = None
-    areas: Tensor | None = None
+    scores: Tensor = None
+    ignore: Tensor = None
+    masks: Tensor = None
+    areas: Tensor = None
 
     @classmethod
     def of(cls, boxes: Any, labels: Any, **optional: Tensor) -> Self:

@@ -12,7 +12,7 @@ from jaxdet.inference import Model
 
 
 def print_scores(scores: Mapping[str, float], model: Model, title: str) -> None:
-    """Each protocol in words, then its figures. A dash is a figure that the truth leaves undefined."""
+    """Each protocol in words, then its figures. A dash is one that is undefined."""
     # Class names are the user's text, never markup.
     console = rich.console.Console(markup=False, highlight=False, emoji=False)
     settings = model.config.eval

@@ -106,7 +106,7 @@ def ssd_crop(
     max_aspect: AtLeastOne = 2.0,
     min_ious: tuple[Fraction, ...] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9),
 ) -> Example:
-    """SSD's sampling: the whole image, or a patch whose IoU with an object reaches one of `min_ious`.
+    """SSD's sampling: the whole image, or a patch with one of `min_ious` to an object.
 
     Objects whose centres lie in the patch stay. Others that reach into it become ignore regions.
     """

@@ -42,7 +42,8 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Dataset({len(self)} images, {self.box_counts().sum()} boxes, {len(self.class_names)} classes)"
+        boxes = self.box_counts().sum()
+        return f"Dataset({len(self)} images, {boxes} boxes, {len(self.class_names)} classes)"
 
     def box_counts(self) -> np.ndarray:
         return np.array([len(record.truth.labels) for record in self.records], int)

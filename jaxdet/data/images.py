@@ -29,7 +29,7 @@ class Header(NamedTuple):
 def files_under(root: Path) -> Iterator[Path]:
     """Every file that is not hidden, in a fixed order. Links are followed, but not in circles."""
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        above = {os.path.realpath(parent) for parent in (folder, *Path(folder).parents)}
+        above = {os.path.realpath(parent) for parent in (Path(folder), *Path(folder).parents)}
         subfolders[:] = sorted(
             name
             for name in subfolders
@@ -42,8 +42,8 @@ def files_under(root: Path) -> Iterator[Path]:
 def decode_image(data: bytes, rotate: bool = True) -> np.ndarray | None:
     """Grey is repeated and alpha is dropped. None if the bytes are not a whole 8- or 16-bit image.
 
-    A 16-bit image is scaled from the fewest of 8, 10, 12, 14 or 16 bits that hold its largest value,
-    since cameras seldom fill the range.
+    A 16-bit image is scaled from the fewest of 8, 10, 12, 14 or 16 bits that hold its largest
+    value, since cameras seldom fill the range.
     """
     flags = (
         cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | (0 if rotate else cv2.IMREAD_IGNORE_ORIENTATION)
@@ -53,7 +53,7 @@ def decode_image(data: bytes, rotate: bool = True) -> np.ndarray | None:
         return None
     if image.dtype == np.uint16:
         excess = max(0, int(image.max()).bit_length() - 8)
-        image = (image >> (excess + excess % 2)).astype(np.uint8)
+        image = np.right_shift(image, excess + excess % 2).astype(np.uint8)
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
 
 

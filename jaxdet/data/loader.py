@@ -72,6 +72,7 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
         return collate(items, padded_count(max(needed), counts.max()), len(items))
 
     order = grain.MapDataset.range(len(dataset)).seed(config.seed).shuffle().repeat()
+    order = order[: 2**50]  # Grain overflows on the length of an endless sequence batched in ones.
     return order.random_map(prepare).batch(config.train.batch_size, batch_fn=batch)
 
 

@@ -100,7 +100,8 @@ class Splits:
         if HOLDOUT in self.eval_names:
             held, dataset = self._hold_out()
             log.warning(
-                "No separate validation split: holding out %d of the %d images of '%s' as '%s' (data.holdout).",
+                "No separate validation split: holding out %d of the %d images of '%s' "
+                "as '%s' (data.holdout).",
                 len(held), len(held) + len(dataset), self.train_name, HOLDOUT,
             )  # fmt: skip
         for name in set(self.eval_names) - {HOLDOUT, self.train_name}:
@@ -127,8 +128,8 @@ class Splits:
             dataset = dataset.with_classes(class_names)
         if all(record.truth.ignored().all() for record in dataset.records):
             raise UserError(
-                f"The split '{name}' has nothing to score: its objects are all marked difficult, or "
-                f"are not of the model's classes ({first_few(class_names)})."
+                f"The split '{name}' has nothing to score: its objects are all marked difficult, "
+                f"or are not of the model's classes ({first_few(class_names)})."
             )
         return dataset
 
@@ -140,12 +141,12 @@ class Splits:
         return [record.name for record in self._read(name).records if record.name in trained]
 
     def _hold_out(self) -> tuple[Dataset, Dataset]:
-        """The held-out share, and the rest. The draw goes by name, so file order does not matter."""
+        """The held-out share, and the rest. The draw goes by name, not by file order."""
         records = self._read(self.train_name).records
         if len(records) < 2:
             raise UserError(
-                f"The split '{self.train_name}' has too few images to hold any out. To score on the "
-                f"training images, say --config.data.eval_splits={self.train_name}."
+                f"The split '{self.train_name}' has too few images to hold any out. To score on "
+                f"the training images, say --config.data.eval_splits={self.train_name}."
             )
         ranked = sorted(
             records, key=lambda r: hashlib.sha256(os.fsencode(f"{self._seed}/{r.name}")).digest()

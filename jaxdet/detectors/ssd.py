@@ -1,6 +1,6 @@
 """The single-shot detector: SSD (Liu et al., 2016), SSDLite and RetinaNet (Lin et al., 2017).
 
-A backbone and a neck make feature maps; a head predicts a box and classes for each of their anchors.
+A backbone and a neck make feature maps; a head predicts a box and classes for each anchor.
 """
 
 import functools
@@ -102,7 +102,8 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     def apply(
         variables: Variables, images: Array, sizes: Array, *, train: bool, **_: Any
     ) -> tuple[Outputs, Variables]:
-        return network.apply(variables, images, train, mutable=["batch_stats"])
+        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"])
+        return outputs, dict(state)
 
     def loss(outputs: Outputs, truth: Instances, **_: Any) -> tuple[Scalars, Scalars]:
         assign = functools.partial(ops.assign_targets, matcher=MATCHERS.bind(model.matcher))
@@ -126,7 +127,7 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         class_losses = CLASS_LOSSES.bind(model.class_loss)(outputs.logits, wanted)
         class_losses *= targets.class_weights
         if model.mining.negatives_per_positive:
-            mine = functools.partial(ops.mine_hard_examples, **model.mining)
+            mine: Any = functools.partial(ops.mine_hard_examples, **model.mining)
             class_losses *= jax.vmap(mine)(lax.stop_gradient(class_losses), targets.match)
 
         positives = targets.box_weights.sum()

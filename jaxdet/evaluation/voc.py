@@ -78,7 +78,7 @@ def voc_scores(
         f"AP/{class_names[label]}": _average_precision(
             hits[labels == label], objects[label], eleven_point
         )
-        for label in np.flatnonzero(objects)
+        for label in np.flatnonzero(objects).tolist()
     }
     if not per_class:
         return {}

@@ -25,10 +25,9 @@ Padding = Literal["symmetric", "same", "valid"]
 
 ACTIVATIONS: dict[ActivationName, Activation] = {"relu": nn.relu, "relu6": nn.relu6}
 
-# A dense convolution gains from matrix products at these input widths, and while the copies of its
-# input that they need stay this small.
-_TAP_WIDTHS = range(8, 129)
-_MAX_TAP_ELEMENTS = 2**24
+# A dense convolution stays plain if its input is too thin for matrix products to gain, or too large
+# for the copies of it that they need.
+_MIN_WIDTH, _MAX_ELEMENTS = 8, 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +47,17 @@ class Window(NamedTuple):
     size: int
     stride: int = 1
     dilation: int = 1
-    padding: Padding = "symmetric"
+    padding: Padding | tuple[tuple[int, int], ...] = "symmetric"
+
+    @property
+    def offsets(self) -> range:
+        return range(0, self.size * self.dilation, self.dilation)
 
     def pads(self, x: Image) -> list[tuple[int, int]]:
         """Rows above and below, and columns left and right."""
-        reach = (self.size - 1) * self.dilation
+        reach = self.offsets[-1]
+        if isinstance(self.padding, tuple):
+            return list(self.padding)
         if self.padding == "symmetric":
             return [(reach // 2, reach // 2)] * 2
         rule = self.padding.upper()
@@ -63,13 +68,12 @@ class Window(NamedTuple):
 
     def slide(self, padded: Image, axis: int) -> list[Image]:
         """What each position of the window sees as it slides along one axis."""
-        offsets = range(0, self.size * self.dilation, self.dilation)
-        length = padded.shape[axis] - offsets[-1]
-        return [lax.slice_in_dim(padded, i, i + length, self.stride, axis) for i in offsets]
+        length = padded.shape[axis] - self.offsets[-1]
+        return [lax.slice_in_dim(padded, i, i + length, self.stride, axis) for i in self.offsets]
 
     def taps(self, x: Image) -> list[Image]:
         """What each position of the window sees as it slides over an image, row by row."""
-        x, offsets = self.pad(x), range(0, self.size * self.dilation, self.dilation)
+        x, offsets = self.pad(x), self.offsets
         b, h, w, c = x.shape
         h, w, strides = h - offsets[-1], w - offsets[-1], (1, self.stride, self.stride, 1)
         return [
@@ -103,7 +107,7 @@ def _depthwise_conv(x: Image, kernel: Array, window: Window) -> Image:
     return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
-def _dense_conv(x: Image, kernel: Array, window: Window) -> Image:
+def _matmul_conv(x: Image, kernel: Array, window: Window) -> Image:
     """A matrix product per tap; so just one for a 1x1 convolution."""
     taps, weights = window.taps(x), kernel.reshape(-1, *kernel.shape[2:])
     terms = [
@@ -111,6 +115,33 @@ def _dense_conv(x: Image, kernel: Array, window: Window) -> Image:
         for tap, weight in zip(taps, weights, strict=True)
     ]
     return functools.reduce(jnp.add, terms).astype(x.dtype).reshape(*taps[0].shape[:3], -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _unstrided_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """The plain convolution at stride 1, with its gradients written out."""
+    return plain_conv(x, kernel, window)
+
+
+def _unstrided_forward(x: Image, kernel: Array, window: Window) -> tuple[Image, tuple]:
+    return plain_conv(x, kernel, window), (x, kernel)
+
+
+def _unstrided_backward(window: Window, saved: tuple, dy: Image) -> tuple[Image, Array]:
+    x, kernel = saved
+    (k, _, inputs, outputs), reach = kernel.shape, window.offsets[-1]
+    margins = [(reach - before, reach - after) for before, after in window.pads(x)]
+    dx = plain_conv(dy, kernel[::-1, ::-1].swapaxes(2, 3), window._replace(padding=tuple(margins)))
+    # Shift `x` across and `dy` down: one product of the k copies of each holds all k * k taps.
+    across = jnp.concatenate(window.slide(window.pad(x), axis=2), -1)
+    down = jnp.concatenate(
+        [jnp.pad(dy, [(0, 0), (i, reach - i), (0, 0), (0, 0)]) for i in window.offsets], -1
+    )
+    products = across.reshape(-1, k * inputs).T @ down.reshape(-1, k * outputs)
+    return dx, products.reshape(k, inputs, k, outputs).transpose(2, 0, 1, 3)
+
+
+_unstrided_conv.defvjp(_unstrided_forward, _unstrided_backward)
 
 
 def _patch_conv(x: Image, kernel: Array, window: Window) -> Image:
@@ -136,11 +167,12 @@ def _cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] |
     if inputs != x.shape[-1]:
         return _depthwise_conv if (inputs, outputs) == (1, x.shape[-1]) else None
     if window.size == 1:
-        return _dense_conv
+        return _matmul_conv
     if window.size == window.stride and window.dilation == 1:
         return _patch_conv
-    tap_elements = x.size * (window.size / window.stride) ** 2
-    return _dense_conv if inputs in _TAP_WIDTHS and tap_elements <= _MAX_TAP_ELEMENTS else None
+    if inputs < _MIN_WIDTH or x.size > _MAX_ELEMENTS:
+        return None
+    return _unstrided_conv if window.stride == 1 else _matmul_conv
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
@@ -175,7 +207,7 @@ def upsample(x: Image, like: Image) -> Image:
 
 
 class Conv(nn.Module):
-    """A convolution. `separable` puts a depthwise one before a pointwise one, with nothing between."""
+    """A convolution. `separable` makes it depthwise, then pointwise, with nothing between."""
 
     style: Style
     features: int

@@ -60,7 +60,8 @@ class FPN(nn.Module):
     def __call__(self, maps: list[FeatureMap], train: bool) -> list[FeatureMap]:
         init = nn.initializers.variance_scaling(1, "fan_in", "uniform")
         conv = functools.partial(Conv, self.style, self.channels, kernel_init=init)
-        pyramid, merged = [], None
+        pyramid: list[FeatureMap] = []
+        merged = None
         for i, source in reversed(list(enumerate(maps))):
             lateral = conv(1, name=f"lateral{i}")(source.values)
             merged = lateral if merged is None else lateral + upsample(merged, lateral)

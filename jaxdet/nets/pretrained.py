@@ -98,7 +98,7 @@ def _thin_vgg_classifier(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]
 
 
 def _surplus_blocks(left: dict[str, np.ndarray], variables: Variables) -> list[str]:
-    """Every array of ResNet-18 is in ResNet-34, with the same shape; the leftovers tell them apart."""
+    """Every array of ResNet-18 is in ResNet-34 too; only the leftovers tell them apart."""
     stages = {name.split("_")[0] for name in variables["params"]["backbone"]}
     blocks = {".".join(name.split(".")[:2]) for name in left if name.endswith(".weight")}
     return [f"{block} is extra" for block in sorted(blocks) if block.split(".")[0] in stages]

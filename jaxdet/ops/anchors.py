@@ -57,7 +57,7 @@ def multiscale_anchors(
     scale: Positive = 4.0,  # In strides.
     scales_per_octave: Count = 3,
     aspect_ratios: Positives = (0.5, 1.0, 2.0),
-    center_uneven: bool = True,  # False, as in the TF API: no offset if a stride leaves a remainder.
+    center_uneven: bool = True,  # False, as in the TF API: no offset if a stride does not divide.
 ) -> list[np.ndarray]:
     """RetinaNet's anchors: their size is in proportion to the map's stride."""
     octave = [scale * 2 ** (k / scales_per_octave) for k in range(scales_per_octave)]

@@ -33,19 +33,29 @@ def sigmoid_loss(logits: Rows, targets: Rows) -> Losses:
     return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
 
 
+def _power(base: Array, gamma: float) -> Array:
+    # Below an exponent of 1, the slope at 0 is infinite.
+    return base ** int(gamma) if gamma == int(gamma) else jnp.maximum(base, 1e-12) ** gamma
+
+
 def focal_loss(
     logits: Rows, targets: Rows, *, alpha: Fraction | None = 0.25, gamma: NonNegative = 2.0
 ) -> Losses:
-    """Lin et al. (2017). With targets between 0 and 1, the quality focal loss of Li et al. (2020)."""
-    miss = jnp.abs(targets - jax.nn.sigmoid(logits))
-    if gamma == int(gamma):
-        weight = miss ** int(gamma)
-    else:
-        weight = jnp.maximum(miss, 1e-12) ** gamma  # Below gamma 1, the slope at 0 is infinite.
+    """Lin et al. (2017), equation 5. An `alpha` of None leaves its factor out."""
+    score = jax.nn.sigmoid(logits)
+    weight = _power(targets * (1 - score) + (1 - targets) * score, gamma)
     if alpha is not None:
-        weight *= jnp.where(targets > 0, alpha, 1 - alpha)
+        weight *= targets * alpha + (1 - targets) * (1 - alpha)
+    return (weight * optax.sigmoid_binary_cross_entropy(logits, targets)).sum(-1)
+
+
+def quality_focal_loss(logits: Rows, targets: Rows, *, gamma: NonNegative = 2.0) -> Losses:
+    """Li et al. (2020): the focal loss for targets between 0 and 1, least where they are met."""
+    weight = _power(jnp.abs(targets - jax.nn.sigmoid(logits)), gamma)
     return (weight * optax.sigmoid_binary_cross_entropy(logits, targets)).sum(-1)
 
 
 BOX_LOSSES = Parts(smooth_l1=smooth_l1_loss, iou=iou_loss)
-CLASS_LOSSES = Parts(softmax=softmax_loss, sigmoid=sigmoid_loss, focal=focal_loss)
+CLASS_LOSSES = Parts(
+    softmax=softmax_loss, sigmoid=sigmoid_loss, focal=focal_loss, quality_focal=quality_focal_loss
+)

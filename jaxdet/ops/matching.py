@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet.ops.boxes import pairwise_iou
-from jaxdet.parts import Fraction, Parts
+from jaxdet.parts import Count, Fraction, Parts
 
 NEGATIVE, IGNORED = -1, -2
 Similarity = Callable[[Array, Array], Float[Array, "g n"]]
@@ -121,4 +121,26 @@ def bipartite_match(
     return jnp.where((match == NEGATIVE) & (best.of_anchor >= positive), best.row, match)
 
 
-MATCHERS = Parts(argmax=argmax_match, bipartite=bipartite_match)
+def top_k_match(
+    truth: Float[Array, "g 4"],
+    anchors: Float[Array, "n 4"],
+    valid: Bool[Array, "g"],
+    *,
+    k: Count = 8,
+) -> Int[Array, "n"]:
+    """Each row claims the anchors of its `k` highest DIoUs; a contested one goes to the higher.
+
+    So every object has about as many positives, however well the anchors suit its size. DIoU tells
+    apart the anchors that hold all of a small box, which plain IoU ties.
+    """
+
+    def claims(rows: Array, anchors: Array) -> Array:
+        fit, bar = pairwise_iou(rows, anchors, "diou"), jnp.array(jnp.inf)
+        for _ in range(k):  # `lax.top_k` would gather a sharded batch.
+            bar = jnp.where(fit < bar, fit, -jnp.inf).max(1, keepdims=True)
+        return jnp.where((fit >= bar) & (pairwise_iou(rows, anchors) > 0), 2 + fit, 0)
+
+    return argmax_match(truth, anchors, valid, claims)
+
+
+MATCHERS = Parts(argmax=argmax_match, bipartite=bipartite_match, top_k=top_k_match)

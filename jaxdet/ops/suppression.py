@@ -1,6 +1,6 @@
 """Non-maximum suppression, compiled by XLA, with exactly the result of the greedy algorithm.
 
-A box falls to a kept one when their IoU is above the threshold. Of equal scores, the lower index wins.
+A box falls to a kept one when their IoU is above the threshold. Of equal scores, the first wins.
 """
 
 import functools
@@ -87,7 +87,7 @@ class _Picking(NamedTuple):
     scores: Float[Array, "c n"]  # -inf once picked or suppressed.
     top: Float[Array, "c"]  # Each class's highest remaining score.
     picked: Int[Array, "c"]
-    count: Int[Array, ""]
+    total: Int[Array, ""]
     found: tuple[Array, Array, Array]  # Anchors, classes and scores.
 
 
@@ -112,6 +112,7 @@ def multiclass_nms(
         window: Results are clipped to it after suppression, and dropped if that empties them.
         score_threshold: A candidate needs more than this.
         class_agnostic: Each box enters with its best class alone, and suppresses all classes.
+            `max_per_class` then has no effect.
         soft_sigma: Above 0, soft NMS (Bodla et al., 2017): in place of `iou_threshold`, each pick
             multiplies the other scores by `exp(-IoU**2 / (2 * soft_sigma))`.
     """
@@ -127,7 +128,7 @@ def multiclass_nms(
         return jnp.where(scores > score_threshold, scores, -jnp.inf)
 
     def unfinished(state: _Picking) -> Array:
-        return _any_image((state.count < max_detections) & (state.top.max() > -jnp.inf))
+        return _any_image((state.total < max_detections) & (state.top.max() > -jnp.inf))
 
     def pick(state: _Picking) -> _Picking:
         label = state.top.argmax()
@@ -136,7 +137,7 @@ def multiclass_nms(
         real = row[index] > -jnp.inf
         if window is not None:
             real &= area(clip(rivals[index], window)) > 0
-        slot = jnp.where(real, state.count, max_detections)
+        slot = jnp.where(real, state.total, max_detections)
         index_out, label_out, score_out = (
             out.at[slot].set(value, mode="drop")
             for out, value in zip(state.found, (index, label, row[index]), strict=True)
@@ -146,7 +147,7 @@ def multiclass_nms(
             row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
         else:
             gone = overlap > iou_threshold
-        if max_per_class:
+        if max_per_class and not class_agnostic:
             gone |= picked[label] >= max_per_class
         row = jnp.where(gone | (jnp.arange(len(row)) == index), -jnp.inf, row)
         top = state.top.at[label].set(row.max())
@@ -154,7 +155,7 @@ def multiclass_nms(
             state.scores.at[label].set(row),
             top,
             picked,
-            state.count + real,
+            state.total + real,
             (index_out, label_out, score_out),
         )
 
@@ -165,7 +166,7 @@ def multiclass_nms(
     )
     end = lax.while_loop(unfinished, pick, start)
     index, labels, best = end.found
-    valid = jnp.arange(max_detections) < end.count
+    valid = jnp.arange(max_detections) < end.total
     found = boxes[index] if boxes.ndim == 2 else boxes[index, labels]
     found = found if window is None else clip(found, window)
     labels = best_class[index] if class_agnostic else labels

@@ -35,7 +35,7 @@ def assign_targets(
     """
     if len(truth.boxes) == 0:  # An empty array cannot be indexed.
         truth, weights = jax.tree.map(
-            lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), (truth, weights)
+            lambda x: jnp.pad(x, [(0, 1)] + [(0, 0)] * (x.ndim - 1)), (truth, weights)
         )
     if truth.ignore is None:
         match = matcher(truth.boxes, anchors, truth.valid)

@@ -62,7 +62,8 @@ def save(manager: ocp.CheckpointManager, step: int, state: TrainState, score: fl
 @contextlib.contextmanager
 def _reader(workdir: Workdir) -> Iterator[ocp.CheckpointManager]:
     try:
-        with _manager(workdir, read_only=True) as manager:
+        # Reading writes nothing either way, and `read_only=True` logs three warnings.
+        with _manager(workdir, create=False) as manager:
             yield manager
     except UserError:
         raise

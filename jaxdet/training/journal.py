@@ -22,7 +22,7 @@ def read_scores(workdir: Workdir, step: int, split: str) -> dict[str, float]:
 
 
 class Journal:
-    """Holds each step once: opening it forgets whatever came after the step that a run resumes at."""
+    """Holds each step once: it forgets whatever came after the step that a run resumes at."""
 
     def __init__(self, workdir: Workdir, start: int) -> None:
         self._workdir, self._start = workdir, start

@@ -1,7 +1,6 @@
 """The training loop, for every detector."""
 
 import contextlib
-import functools
 import logging
 import math
 
@@ -9,17 +8,17 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdet import detectors, devices, evaluation
+from jaxdet import detectors, evaluation
 from jaxdet.data import loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
-from jaxdet.inference import Model, blank_images
+from jaxdet.inference import Model
 from jaxdet.structs import Scalars
 from jaxdet.training import checkpoints, start
 from jaxdet.training.journal import Journal
 from jaxdet.training.progress import Progress
-from jaxdet.training.step import initial_state, make_step
+from jaxdet.training.step import TrainState, make_step
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import DRAWN_SCORE, draw
 
@@ -41,25 +40,15 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         return
 
     detector = detectors.build(config, len(dataset.class_names))
-    new_state = jax.jit(
-        functools.partial(initial_state, config), out_shardings=devices.replicated()
-    )
     if done:
         log.info("Resuming at step %d.", done)
-        like = new_state.eval_shape(
-            jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
-        )
-        state = checkpoints.read_state(workdir, done, like, config.seed)
+        state = start.resumed_state(config, detector, workdir, done)
     else:
-        state = new_state(start.initial_variables(config, detector))
+        state = start.placed(config, start.initial_variables(config, detector))
     train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
     model = Model(config, state.for_inference)
     train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
-    log.info(
-        "Training on %s at %dx%d, with %s parameters, for %d steps of %d images on %d %s device(s).",
-        dataset, config.data.size[1], config.data.size[0], f"{sum(x.size for x in jax.tree.leaves(state.variables['params'])):,}",
-        steps, config.train.batch_size, jax.device_count(), jax.default_backend(),
-    )  # fmt: skip
+    _describe(config, dataset, state)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(workdir.claim())
@@ -94,6 +83,16 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
             journal.scalars(step, rows)
             if saving:
                 checkpoints.save(manager, step, state, score)
+
+
+def _describe(config: ConfigDict, dataset: Dataset, state: TrainState) -> None:
+    parameters = sum(x.size for x in jax.tree.leaves(state.variables["params"]))
+    (height, width), train = config.data.size, config.train
+    log.info(
+        f"Training {parameters:,} parameters on {len(dataset)} images of "
+        f"{len(dataset.class_names)} classes: {train.steps} steps of {train.batch_size} images "
+        f"at {width}x{height}, on {jax.device_count()} {jax.default_backend()} device(s)."
+    )
 
 
 def _mean(recent: list[Scalars], step: int) -> dict[str, float]:

@@ -1,5 +1,6 @@
-"""What a run starts from: a config resolved against the data, and the variables of step 0."""
+"""What a run starts from: a config resolved against the data, and its first state."""
 
+import functools
 import logging
 import math
 import os
@@ -18,7 +19,8 @@ from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.layers import Style
 from jaxdet.structs import Detector, Variables
-from jaxdet.training.checkpoints import read_variables, shapes
+from jaxdet.training.checkpoints import read_state, read_variables, shapes
+from jaxdet.training.step import TrainState, initial_state
 from jaxdet.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,9 @@ def resolve(config: ConfigDict, dataset: Dataset, eval_splits: tuple[str, ...]) 
 
 
 def initial_variables(config: ConfigDict, detector: Detector) -> Variables:
-    variables = jax.jit(detector.init)(jax.random.key(config.seed), blank_images(config))
+    # This runs once, so optimising it would take several times longer than it saves.
+    init = jax.jit(detector.init, compiler_options={"xla_backend_optimization_level": 0})
+    variables = init(jax.random.key(config.seed), blank_images(config))
     if config.init.checkpoint:
         return _from_run(variables, Workdir(config.init.checkpoint))
     if config.init.backbone:
@@ -55,6 +59,21 @@ def initial_variables(config: ConfigDict, detector: Detector) -> Variables:
         backbone = BACKBONES.bind(config.model.backbone)(Style())
         return pretrained.load_backbone(backbone, variables, config.init.backbone)
     return variables
+
+
+def placed(config: ConfigDict, variables: Variables) -> TrainState:
+    """The state of step 0, on every device."""
+    return jax.jit(functools.partial(initial_state, config), out_shardings=devices.replicated())(
+        variables
+    )
+
+
+def resumed_state(
+    config: ConfigDict, detector: Detector, workdir: Workdir, step: int
+) -> TrainState:
+    variables = jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
+    like = jax.eval_shape(functools.partial(initial_state, config), variables)
+    return read_state(workdir, step, like, config.seed)
 
 
 def _from_run(fresh: Variables, run: Workdir) -> Variables:

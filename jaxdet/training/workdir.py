@@ -65,7 +65,8 @@ class Workdir:
             p.name for p in (self.metrics, self.checkpoints, self.tensorboard) if p.exists()
         ]:
             raise UserError(
-                f"--workdir: {self.path} is not a jaxdet run, yet holds {taken[0]}. Choose another folder."
+                f"--workdir: {self.path} is not a jaxdet run, yet holds {taken[0]}. "
+                "Choose another folder."
             )
 
     def check_resumable(self, config: ConfigDict) -> None:
@@ -83,7 +84,8 @@ class Workdir:
                 f"{self.path} holds a run with another config:\n  "
                 + "\n  ".join(harmful[:4])
                 + "\n"
-                f"Choose a new --workdir. To start it from these weights, add --config.init.checkpoint={self.path}."
+                f"Choose a new --workdir. To start it from these weights, "
+                f"add --config.init.checkpoint={self.path}."
             )
         for text in changes.values():
             log.info("%s.", text)

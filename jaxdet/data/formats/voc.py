@@ -118,7 +118,7 @@ def _nearest(paths: Sequence[Path], home: Path) -> Path | None:
 
 def _listed_splits(root: Path, files: Sequence[Path], xmls: ByStem) -> dict[str, list[_Item]]:
     """Where several years lie side by side, `test` joins them and `VOC2007/test` is one's own."""
-    splits = collections.defaultdict(list)
+    splits: dict[str, list[_Item]] = collections.defaultdict(list)
     lists = [path for path in files if path.match("ImageSets/Main/*.txt")] or [
         path for path in files if path.match("ImageSets/*.txt")
     ]

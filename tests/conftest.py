@@ -1,0 +1,39 @@
+import logging
+import os
+
+import hypothesis
+import jax
+import pytest
+
+from jaxdet.runtime import tune_process
+from tests.samples import write_voc
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+jax.config.update("jax_default_matmul_precision", "highest")  # A GPU rounds float32 otherwise.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """One cache for all the workers of a test run, and never the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["JAXDET_CACHE"] = str(
+        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    )
+    tune_process()
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line installs its own log handler, which would hide records from `caplog`."""
+    yield
+    log = logging.getLogger("jaxdet")
+    log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def blocks(tmp_path_factory):
+    """A small VOC dataset. Tests must not change it."""
+    return write_voc(tmp_path_factory.mktemp("blocks"))

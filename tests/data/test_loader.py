@@ -1,0 +1,80 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdet import Instances, open_dataset
+from jaxdet.data import loader
+from jaxdet.data.dataset import Dataset, Record
+from tests.samples import random_boxes, tiny_ssd
+
+
+def numbered(counts):
+    """Image `i` is all `i`."""
+    rng = np.random.default_rng(0)
+    records = [
+        Record(
+            str(i),
+            (64, 64),
+            Instances.of(random_boxes(rng, n, 30, 30), [0] * n),
+            lambda i=i: np.full((64, 64, 3), i, np.uint8),
+        )
+        for i, n in enumerate(counts)
+    ]
+    return Dataset(records, ("a",))
+
+
+def stream(dataset, config, start, count):
+    with loader.prefetched(
+        loader.train_batches(dataset, config)[start:], config.data.workers
+    ) as batches:
+        return list(itertools.islice(batches, count))
+
+
+def test_a_batch_depends_on_the_seed_and_the_step_alone(blocks):
+    dataset = open_dataset(blocks)
+    whole = stream(dataset, tiny_ssd(data__workers=1), 0, 6)
+    late = stream(dataset, tiny_ssd(data__workers=4, data__cache_mb=0), 3, 3)
+    jax.tree.map(np.testing.assert_array_equal, whole[3:], late)
+    assert not np.array_equal(whole[0].images, stream(dataset, tiny_ssd(seed=1), 0, 1)[0].images)
+    assert len({image.tobytes() for batch in whole for image in batch.images}) == 48
+
+
+def test_each_epoch_is_a_new_order_of_every_image():
+    batches = stream(numbered([1] * 10), tiny_ssd(data__augment=(), train__batch_size=4), 0, 5)
+    first, second = (
+        np.concatenate([batch.images[:, 0, 0, 0] for batch in batches]).reshape(2, 10).tolist()
+    )
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+
+
+def test_no_box_is_dropped_and_a_crowd_pads_only_its_own_batch():
+    counts = [0, 3, 40, 10_000, 5, 2]
+    batches = stream(numbered(counts), tiny_ssd(data__augment=(), train__batch_size=1), 0, 6)
+    shapes = {int(batch.truth.valid.sum()): batch.truth.boxes.shape[1] for batch in batches}
+    assert shapes == {0: 32, 2: 32, 3: 32, 5: 32, 40: 128, 10_000: 10_000}
+
+
+def doubled(example, rng):
+    return example._replace(truth=jax.tree.map(lambda x: np.concatenate([x, x]), example.truth))
+
+
+def scribble(example, rng):
+    example.image[0] = 0
+    return example
+
+
+def test_a_users_augmentation_may_add_boxes_but_not_spoil_the_cache():
+    [batch] = stream(numbered([20]), tiny_ssd(data__augment=f"{__name__}.doubled"), 0, 1)
+    assert batch.truth.valid.sum(1).tolist() == [40] * 8
+    with pytest.raises(ValueError, match="read-only"):
+        stream(numbered([20]), tiny_ssd(data__augment=f"{__name__}.scribble"), 0, 1)
+
+
+def test_masks_travel_only_when_asked_for():
+    dataset = open_dataset(split="val")
+    assert loader.train_batches(dataset, tiny_ssd())[0].truth.masks is None
+    truth = loader.train_batches(dataset, tiny_ssd(data__masks=True))[0].truth
+    assert truth.masks.shape == (*truth.valid.shape, 56, 56)

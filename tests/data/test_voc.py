@@ -1,0 +1,250 @@
+"""VOC folders as people really save them."""
+
+import io
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from jaxdet import UserError, open_dataset
+from tests.references import real_data
+from tests.samples import contents, voc_xml, write, write_voc
+
+PICTURE = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
+OBJECTS = [("dog", (5, 10, 30, 50)), ("cat", (40, 2, 70, 20))]
+CLEAN = voc_xml(OBJECTS)
+
+
+def one_image(root, xml=CLEAN, image=PICTURE, name="a.png", **options):
+    write(root / "a.xml", xml)
+    write(root / name, image)
+    return open_dataset(root, **options)
+
+
+def described(dataset):
+    return [
+        [
+            (dataset.class_names[label], tuple(box))
+            for label, box in zip(r.truth.labels, r.truth.boxes.tolist(), strict=True)
+        ]
+        for r in dataset.records
+    ]
+
+
+def encoded(image, kind, **settings):
+    file = io.BytesIO()
+    image.save(file, kind, **settings)
+    return file.getvalue()
+
+
+def test_a_clean_file(tmp_path):
+    dataset = one_image(tmp_path)
+    assert (dataset.class_names, described(dataset)) == (("cat", "dog"), [OBJECTS])
+    assert dataset[0].name == "a.png"
+    np.testing.assert_array_equal(dataset[0].image, PICTURE)
+
+
+PART = "<part><name>paw</name><bndbox><xmin>1</xmin><xmax>2</xmax></bndbox></part>"
+SAME = {
+    "crlf": CLEAN.replace("\n", " \r\n\r\n"),
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "blank line first": '\n<?xml version="1.0"?>' + CLEAN,
+    "fractions": CLEAN.replace(">5<", ">5.0<").replace(
+        "</name>", "</name><truncated>0.3</truncated>"
+    ),
+    "spaces in tags": CLEAN.replace(">dog<", ">\n dog <").replace(">30<", "> 30 <"),
+    "tags in another order": CLEAN.replace(
+        "<xmin>5</xmin><ymin>10</ymin>", "<ymin>10</ymin><xmin>5</xmin>"
+    ),
+    "size of zero": voc_xml(OBJECTS, (0, 0)),
+    "no size": voc_xml(OBJECTS, None),
+    "parts": voc_xml([(*OBJECTS[0], PART), OBJECTS[1]]),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_other_spellings_read_the_same(form, tmp_path):
+    assert described(one_image(tmp_path, SAME[form])) == [OBJECTS]
+
+
+STOP = {
+    "not sound XML.*line 3": CLEAN.replace("</name>", "", 1),
+    "save it as UTF-8": CLEAN.replace("dog", "chèvre").encode("cp1252"),
+    "object 1: <bndbox/xmin> is '5,5'": CLEAN.replace(">5<", ">5,5<"),
+    "object 2: <bndbox/xmin> is 'nan'": CLEAN.replace(">40<", ">nan<"),
+    "object 1: it has no <name>": CLEAN.replace("dog", ""),
+    "<difficult> is 'maybe'": voc_xml([(*OBJECTS[0], "<difficult>maybe</difficult>")]),
+    "is 160x120, but .* is 80x60": voc_xml(OBJECTS, (120, 160)),
+    "width and height": voc_xml([("a", (50, 40, 10, 10)), ("a", (60, 30, 15, 20))]),
+    "shares of the image": voc_xml([("a", (0.1, 0.2, 0.5, 0.9))]),
+    "more than 100 deep": CLEAN.replace("stale.jpg", "<a>" * 200 + "</a>" * 200),
+}
+
+
+@pytest.mark.parametrize("message", STOP)
+def test_faults_name_the_file_and_the_cause(message, tmp_path):
+    with pytest.raises(UserError, match=rf"(?s)a\.xml.*{message}"):
+        one_image(tmp_path, STOP[message])
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.binary(max_size=4))
+def test_damaged_bytes_give_only_clear_errors(tmp_path_factory, start, length, junk):
+    damaged = CLEAN.encode()[:start] + junk + CLEAN.encode()[start + length :]
+    try:
+        boxes = one_image(tmp_path_factory.mktemp("damaged"), damaged)[0].truth.boxes
+    except UserError:
+        return
+    assert ((boxes >= 0) & (boxes <= 80)).all()
+
+
+def test_odd_boxes_are_mended_and_counted(tmp_path, caplog):
+    odd = [("dog", (-4, 5, 90, 20)), ("dog", (7, 7, 7, 7)), OBJECTS[0], ("Dog ", (1, 1, 9, 9))]
+    dataset = one_image(tmp_path, voc_xml(OBJECTS + odd))
+    assert described(dataset) == [[*OBJECTS, ("dog", (0, 5, 80, 20)), ("Dog", (1, 1, 9, 9))]]
+    for text in "clipped to their image: 1 (a.png)", "no area: 1", "repeats: 1", "'Dog' and 'dog'":
+        assert text in caplog.text
+
+
+def test_difficult_and_the_pixel_origin(tmp_path):
+    xml = voc_xml([("a", (0, 1, 10, 10), "<difficult>1</difficult>"), ("a", (5, 5, 5, 5))])
+    truth = one_image(tmp_path, xml, pixel_origin=1)[0].truth
+    assert (truth.boxes.tolist(), truth.ignore.tolist()) == (
+        [[0, 0, 10, 10], [4, 4, 5, 5]],
+        [True, False],
+    )
+
+
+def test_too_many_boxes(tmp_path):
+    with pytest.raises(UserError, match=r"data\.max_boxes"):
+        one_image(tmp_path, max_boxes=1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("L", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("CMYK", "JPEG"), ("RGB", "PNG")],
+)
+def test_any_image_mode_under_a_jpg_name(mode, kind, tmp_path):
+    data = encoded(Image.new("RGB", (80, 60), (204, 102, 51)).convert(mode), kind)
+    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    np.testing.assert_allclose(
+        one_image(tmp_path, image=data, name="a.JPG")[0].image, expected, atol=2
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_sixteen_bit_images_keep_their_brightness(bits, tmp_path):
+    np.testing.assert_array_equal(
+        one_image(tmp_path, image=PICTURE.astype(np.uint16) << bits - 8)[0].image, PICTURE
+    )
+
+
+@pytest.mark.parametrize(
+    ("stated", "rotation", "shape"),
+    [
+        ((60, 80), True, (60, 80)),
+        ((80, 60), False, (80, 60)),
+        (None, True, (80, 60)),
+        (None, False, (60, 80)),
+    ],
+)
+def test_exif_rotation_follows_the_annotation(stated, rotation, shape, tmp_path, caplog):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(Image.fromarray(PICTURE), "JPEG", exif=exif)
+    dataset = one_image(
+        tmp_path, voc_xml(OBJECTS[:1], stated), data, "a.jpg", exif_rotation=rotation
+    )
+    assert dataset[0].image.shape[:2] == dataset.records[0].size == shape
+    assert ("EXIF" in caplog.text) == (stated is None)
+
+
+def test_missing_and_damaged_images(tmp_path, caplog):
+    write_voc(tmp_path)
+    (tmp_path / "JPEGImages/train0.png").unlink()
+    write(tmp_path / "JPEGImages/train1.png", encoded(Image.fromarray(PICTURE), "JPEG")[:1500])
+    write(tmp_path / "JPEGImages/train2.png", b"")
+    with pytest.raises(UserError, match=r"(?s)3 of 8 .*train0.*train1.*train2.*skip_missing"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path, skip_missing=True)) == 5
+    assert "missing or unreadable: 3" in caplog.text
+    assert len(open_dataset(tmp_path, "val")) == 3
+
+
+LISTS = {
+    "windows": "train0\r\n\r\ntrain1 ".encode("utf-16"),
+    "file names": "train0.png\ntrain1.png",
+    "foreign paths": "C:\\data\\JPEGImages\\train0.png\n/home/me/train1.png\n",
+    "a name twice": "train0\ntrain1\ntrain0\n",
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_split_lists(form, tmp_path):
+    write(write_voc(tmp_path) / "ImageSets/Main/train.txt", LISTS[form])
+    write(tmp_path / "ImageSets/Main/red_train.txt", "train0  1\ntrain1 -1\n")
+    assert [example.name for example in open_dataset(tmp_path)] == [
+        "JPEGImages/train0.png",
+        "JPEGImages/train1.png",
+    ]
+    with pytest.raises(UserError, match=r"Choose from: train, val\."):
+        open_dataset(tmp_path, "red_train")
+
+
+@pytest.mark.parametrize(
+    ("xml", "image"),
+    [
+        ("{}/猫 é.b.xml", "{}/猫 é.b.JPG"),
+        ("{}/labels/a.xml", "{}/images/a.png"),
+        ("xmls/{}/a.xml", "images/{}/a.png"),
+        ("{}/a.png.xml", "{}/a.png"),
+    ],
+)
+def test_split_folders_with_the_same_stems(xml, image, tmp_path):
+    for shade, split in enumerate(["train", "valid"]):
+        write(tmp_path / xml.format(split), voc_xml(OBJECTS[shade : shade + 1]))
+        write(tmp_path / image.format(split), np.full_like(PICTURE, 200 * shade))
+    write(tmp_path / "train/._a.xml", b"\0\5\26\7")
+    write(tmp_path / "project.xml", "<project/>")
+    before = contents(tmp_path)
+    for shade, split in enumerate(["train", "val"]):
+        dataset = open_dataset(tmp_path, split)
+        assert (dataset.class_names, described(dataset)) == (("cat", "dog"), [[OBJECTS[shade]]])
+        assert dataset[0].image.max() == 200 * shade
+    assert contents(tmp_path) == before
+
+
+def test_two_years_together(tmp_path):
+    write_voc(tmp_path / "VOC2007", [("trainval", 2), ("test", 1)])
+    write_voc(tmp_path / "VOC2012", [("trainval", 3)])
+    shutil.copytree(tmp_path / "VOC2012/JPEGImages", tmp_path / "VOC2012/SegmentationClass")
+    names = [example.name for example in open_dataset(tmp_path, "trainval")]
+    assert names == [
+        f"VOC{year}/JPEGImages/trainval{i}.png"
+        for year, n in ((2007, 2), (2012, 3))
+        for i in range(n)
+    ]
+    assert len(open_dataset(tmp_path, "VOC2007/trainval")) == 2
+
+
+def test_two_images_with_one_stem(tmp_path):
+    write(tmp_path / "a.jpg", PICTURE)
+    with pytest.raises(UserError, match="either could be meant"):
+        one_image(tmp_path)
+
+
+def test_real_datasets_have_their_published_counts():
+    splits = {
+        name: open_dataset(real_data("bccd"), name, pixel_origin=1)
+        for name in ("train", "val", "test")
+    }
+    assert [len(split) for split in splits.values()] == [205, 87, 72]
+    labels = np.concatenate([r.truth.labels for split in splits.values() for r in split.records])
+    assert dict(zip(splits["val"].class_names, np.bincount(labels), strict=True)) == dict(
+        Platelets=361, RBC=4155, WBC=372
+    )
+    raccoon = open_dataset(real_data("raccoon"))
+    assert (len(raccoon), raccoon.box_counts().sum()) == (145, 156)

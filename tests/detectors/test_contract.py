@@ -1,0 +1,183 @@
+"""What every detector must do. A module in `jaxdet/detectors` is found by its config's name."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdet
+from jaxdet import detectors
+from jaxdet.data import loader
+from jaxdet.training import checkpoints, loop, start
+from jaxdet.training.step import initial_state, make_step
+from tests.references import ROOT
+from tests.samples import TINY, flags
+
+pytestmark = pytest.mark.xdist_group("contract")  # One worker, which then compiles each step once.
+
+
+@pytest.fixture(scope="module", params=detectors.builtin_names())
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def overrides(blocks):
+    return TINY | {
+        "data.path": str(blocks),
+        "train.steps": 6,
+        "train.checkpoint_every": 3,
+        "train.ema": 0.9,
+    }
+
+
+class Parts:
+    def __init__(self, name, overrides):
+        dataset = jaxdet.open_dataset(overrides["data.path"])
+        self.config = start.resolve(jaxdet.load_config(name, overrides), dataset, ("val",))
+        self.detector = detector = detectors.build(self.config, 2)
+        self.variables = start.initial_variables(self.config, detector)
+        self.batches = loader.train_batches(dataset, self.config)
+
+        @jax.jit
+        @functools.partial(jax.value_and_grad, has_aux=True)
+        def objective(params, batch):
+            context = dict(step=0, key=jax.random.key(0))
+            variables = {**self.variables, "params": params}
+            outputs, _ = detector.apply(
+                variables, batch.images, batch.sizes, train=True, truth=batch.truth, **context
+            )
+            assert all(len(x) == len(batch.images) for x in jax.tree.leaves(outputs))
+            terms, _ = detector.loss(outputs, batch.truth, params=params, **context)
+            return sum(terms.values()), terms
+
+        self.loss_and_gradients = functools.partial(objective, self.variables["params"])
+
+
+@pytest.fixture(scope="module")
+def parts(name, overrides):
+    return Parts(name, overrides)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(name, overrides, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("whole")
+    jaxdet.train(jaxdet.load_config(name, overrides), workdir)
+    return workdir
+
+
+def with_junk_rows(batch, count):
+    """Padding that looks like the real rows, placed before them."""
+    junk = jax.tree.map(lambda x: x[::-1, :1].repeat(count, 1), batch.truth)
+    junk = junk.replace(valid=np.zeros_like(junk.valid))
+    return batch.replace(truth=jax.tree.map(lambda *x: np.concatenate(x, 1), junk, batch.truth))
+
+
+def metrics(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_no_objects_give_a_finite_loss_and_gradients(parts):
+    batch = parts.batches[0]
+    (loss, _), gradients = parts.loss_and_gradients(
+        batch.replace(truth=jax.tree.map(np.zeros_like, batch.truth))
+    )
+    assert np.isfinite(loss)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
+    assert any(x.any() for x in jax.tree.leaves(gradients))
+
+
+def test_padding_changes_nothing(parts):
+    plain, padded = (
+        parts.loss_and_gradients(b)
+        for b in (parts.batches[0], with_junk_rows(parts.batches[0], 40))
+    )
+    assert all(term > 0 for term in plain[0][1].values())
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), plain, padded)
+
+
+def test_one_compilation_per_padded_shape(parts):
+    step, state = (
+        make_step(parts.config, parts.detector),
+        start.placed(parts.config, parts.variables),
+    )
+    for index in range(6):
+        batch = parts.batches[index]
+        state, _ = step(state, with_junk_rows(batch, 30) if index % 2 else batch)
+    assert (state.step, step._cache_size()) == (6, 2)
+
+
+def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
+    changes = {
+        "train.steps": 150,
+        "data.augment": (),
+        "data.eval_splits": "train",
+        "train.checkpoint_every": 500,
+    }
+    model = jaxdet.train(jaxdet.load_config(name, overrides | changes), tmp_path)
+    dataset = jaxdet.open_dataset(overrides["data.path"])
+    scores, _, detections = model.evaluate(dataset)
+    assert scores["AP50"] > 0.95
+    assert scores["AP"] > 0.7
+    # Evaluation hands the truth to the detector, for its loss. The detections must not use it.
+    for seen, blind in zip(
+        detections, model.predict([example.image for example in dataset]), strict=True
+    ):
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), seen, blind)
+
+
+def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_path):
+    command = [
+        sys.executable,
+        ROOT / "main.py",
+        f"--config={name}",
+        f"--workdir={tmp_path}",
+        *flags(overrides),
+    ]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "on 8 cpu" in result.stderr
+    one, eight = metrics(uninterrupted), metrics(tmp_path)
+    assert eight[0]["train/loss"] == pytest.approx(one[0]["train/loss"], rel=1e-4)
+    assert eight[-1]["train/loss"] == pytest.approx(one[-1]["train/loss"], rel=1e-2)
+    # What eight devices saved opens on one, and scores the same there.
+    losses = (
+        jaxdet.load(tmp_path).evaluate(jaxdet.open_dataset(overrides["data.path"], "val")).losses
+    )
+    assert losses["loss"] == pytest.approx(eight[-1]["val/loss"], rel=1e-4)
+
+
+def test_resumed_equals_uninterrupted_bit_for_bit(
+    name, overrides, uninterrupted, tmp_path, monkeypatch
+):
+    config, save = jaxdet.load_config(name, overrides), checkpoints.save
+
+    def stop_before_the_last_save(manager, step, *rest):
+        if step == 6:
+            raise KeyboardInterrupt
+        save(manager, step, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.checkpoints, "save", stop_before_the_last_save)
+        with pytest.raises(KeyboardInterrupt):
+            jaxdet.train(config, tmp_path)
+    assert jaxdet.load(tmp_path).step == 3
+    jaxdet.train(config, tmp_path)
+    assert metrics(tmp_path) == metrics(uninterrupted)
+    for ema in (0, 0.9):
+        resumed, whole = (
+            jaxdet.load(w, overrides={"train.ema": ema}) for w in (tmp_path, uninterrupted)
+        )
+        jax.tree.map(np.testing.assert_array_equal, resumed.variables, whole.variables)
+
+
+def test_the_step_lowers_for_cuda_with_no_host_callback(parts):
+    state = jax.eval_shape(functools.partial(initial_state, parts.config), parts.variables)
+    traced = make_step(parts.config, parts.detector).trace(state, parts.batches[0])
+    assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxdet.nets import layers
+from jaxdet.nets.layers import Style, Window
+
+# Each case names the form that it must reach, so that none is compared with itself.
+CASES = [
+    ("_matmul_conv", Window(1), 8, 1),
+    ("_matmul_conv", Window(1, 2), 8, 1),
+    ("_matmul_conv", Window(3, 2), 8, 1),
+    ("_matmul_conv", Window(3, 2, padding="same"), 8, 1),
+    ("_unstrided_conv", Window(3), 8, 1),
+    ("_unstrided_conv", Window(3, dilation=3), 8, 1),
+    ("_unstrided_conv", Window(3, padding="valid"), 8, 1),
+    ("_unstrided_conv", Window(4, padding="same"), 8, 1),
+    ("_patch_conv", Window(4, 4, padding="same"), 3, 1),
+    ("_patch_conv", Window(2, 2, padding="valid"), 3, 1),
+    ("_depthwise_conv", Window(3), 6, 6),
+    ("_depthwise_conv", Window(3, 2), 6, 6),
+    ("_depthwise_conv", Window(5, 2, padding="same"), 6, 6),
+    ("_depthwise_conv", Window(3, dilation=2), 6, 6),
+    (None, Window(7, 2), 3, 1),
+    (None, Window(3), 6, 2),
+]
+
+
+def value_and_gradients(function, *arrays):
+    @jax.jit
+    def run(*arrays):
+        y, pull = jax.vjp(function, *arrays)
+        return y, *pull(jnp.sin(jnp.arange(y.size)).reshape(y.shape).astype(y.dtype))
+
+    return [np.asarray(result, np.float32) for result in run(*arrays)]
+
+
+@pytest.mark.parametrize(("form", "window", "channels", "groups"), CASES, ids=str)
+def test_tuned_convolution_equals_plain(form, window, channels, groups):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 11, 14, channels), np.float32)
+    kernel = rng.standard_normal((window.size, window.size, channels // groups, 6), np.float32)
+    assert layers._cpu_form(x, kernel, window) is (form and getattr(layers, form))
+    plain = value_and_gradients(lambda *a: layers.conv(*a, window, Style(tuned=False)), x, kernel)
+    for dtype, tolerance in ("float32", 1e-5), ("bfloat16", 3e-2):
+        tuned = value_and_gradients(
+            lambda *a, d=dtype: layers.conv(*a, window, Style(dtype=d)), x, kernel
+        )
+        for ours, theirs in zip(tuned, plain, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("window", [Window(3, 2), Window(2, 2, padding="same"), Window(3)], ids=str)
+def test_tuned_pooling_equals_plain_with_ties(window):
+    x = np.random.default_rng(0).integers(-3, 2, (2, 9, 12, 4)).astype(np.float32)
+    tuned, plain = (
+        value_and_gradients(lambda x, t=t: layers.max_pool(x, window, Style(tuned=t)), x)
+        for t in (True, False)
+    )
+    for ours, theirs in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("platform", "tuned", "plain"),
+    [("cpu", True, False), ("cpu", False, True), ("cuda", True, True)],
+)
+def test_only_a_cpu_gets_the_tuned_form(platform, tuned, plain):
+    conv = jax.jit(lambda x, kernel: layers.conv(x, kernel, Window(3), Style(tuned=tuned)))
+    lowered = conv.trace(np.ones((1, 8, 8, 4)), np.ones((3, 3, 1, 4))).lower(
+        lowering_platforms=(platform,)
+    )
+    assert ("stablehlo.convolution" in lowered.as_text()) == plain
+
+
+def test_padding_rules():
+    x = np.zeros((1, 8, 7, 1))
+    assert Window(3, 2, padding="same").pads(x) == [(0, 1), (1, 1)]
+    assert Window(3, 2).pads(x) == [(1, 1), (1, 1)]

@@ -1,0 +1,121 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxdet import ops
+from tests.references import proto, tfod_cases, xyxy
+from tests.samples import plain_iou, random_boxes
+
+THRESHOLDS = st.sampled_from([0.0, 0.1, 0.25, 0.3, 0.45, 0.5, 0.6, 0.75, 0.9, 1.0])
+
+
+def greedy(boxes, scores, threshold, eligible):
+    iou, kept = plain_iou(boxes, boxes), []
+    for index in np.argsort(-scores, kind="stable"):
+        if eligible[index] and not (iou[index, kept] > np.float32(threshold)).any():
+            kept.append(index)
+    return kept
+
+
+@given(
+    st.integers(0, 9999), THRESHOLDS, st.sampled_from([(1, 3), (40, 100), (700, 20), (700, 700)])
+)
+def test_nms_equals_greedy(seed, threshold, shape):
+    (count, limit), rng = shape, np.random.default_rng(seed)
+    boxes, valid = random_boxes(rng, count), rng.random(count) < 0.9
+    scores = rng.integers(-50, 50, count).astype(np.float32)  # With ties.
+    indices, real = ops.nms(boxes, scores, iou_threshold=threshold, max_output=limit, valid=valid)
+    assert indices.shape == (limit,)
+    assert (
+        np.asarray(indices)[np.asarray(real)].tolist()
+        == greedy(boxes, scores, threshold, valid)[:limit]
+    )
+
+
+def test_a_chain_longer_than_a_tile_under_vmap():
+    """Each box overlaps only its neighbours, so each verdict waits on the one before."""
+    left = np.arange(600, dtype=np.float32)
+    boxes = np.stack([left, 0 * left, left + 4, 0 * left + 1], 1)
+    indices, real = jax.vmap(lambda s: ops.nms(boxes, s, 0.5, 400))(np.stack([-left, left]))
+    assert real.sum(1).tolist() == [300, 300]
+    np.testing.assert_array_equal(indices[:, :300], [range(0, 600, 2), range(599, 0, -2)])
+
+
+def test_nothing_in_gives_nothing_out():
+    assert not ops.nms(np.zeros((0, 4)), np.zeros(0))[1].any()
+    assert not ops.multiclass_nms(np.zeros((0, 4)), np.zeros((0, 3))).valid.any()
+
+
+def test_half_precision_boxes_do_not_overflow():
+    boxes = np.array([[0, 0, 900, 900], [0, 0, 900, 890]], np.float16)
+    assert ops.nms(boxes, np.array([1.0, 0.5]))[1].sum() == 1
+
+
+@functools.partial(jax.jit, static_argnames="max_per_class")
+def batched(boxes, scores, threshold, max_per_class):
+    settings = dict(
+        iou_threshold=threshold,
+        score_threshold=0.25,
+        max_detections=60,
+        max_per_class=max_per_class,
+    )
+    return jax.vmap(functools.partial(ops.multiclass_nms, **settings))(boxes, scores)
+
+
+@given(st.integers(0, 9999), THRESHOLDS, st.sampled_from([None, 7]))
+def test_multiclass_nms_equals_greedy_in_each_class(seed, threshold, max_per_class):
+    rng = np.random.default_rng(seed)
+    boxes = random_boxes(rng, 3 * 150, extent=60).reshape(3, 150, 4)
+    # The images of a batch run out of candidates at different times.
+    scores = (rng.integers(0, 64, (3, 150, 4)) / 64 * np.array([1, 0.27, 0])[:, None, None]).astype(
+        np.float32
+    )
+    results = jax.device_get(batched(boxes, scores, threshold, max_per_class))
+    for i in range(3):
+        kept = [
+            (-scores[i, index, label], label, index)
+            for label, column in enumerate(scores[i].T)
+            for index in greedy(boxes[i], column, threshold, column > 0.25)[:max_per_class]
+        ]
+        expected = [
+            (-score, label, boxes[i, index].tolist()) for score, label, index in sorted(kept)[:60]
+        ]
+        found = results.take(i).take(results.valid[i])
+        assert list(zip(found.scores, found.labels, found.boxes.tolist(), strict=True)) == expected
+
+
+@tfod_cases("nms")
+def test_multiclass_nms_agrees_with_tfod(case, arrays):
+    fields = proto(case["config"])
+    for i, count in enumerate(arrays["num_detections"]):
+        given_boxes = arrays["num_valid_boxes"][i] if "num_valid_boxes" in arrays else None
+        boxes, scores = xyxy(arrays["boxes"][i, :given_boxes]), arrays["scores"][i, :given_boxes]
+        window = xyxy(arrays["clip_window"][i]) if "clip_window" in arrays else None
+        found = ops.multiclass_nms(
+            boxes[:, 0] if boxes.shape[1] == 1 else boxes,
+            scores,
+            window,
+            iou_threshold=fields.get("iou_threshold", 0.6),
+            score_threshold=fields.get("score_threshold", 0),
+            max_detections=fields.get("max_total_detections", 100),
+            max_per_class=fields.get("max_detections_per_class", 100),
+            class_agnostic=fields.get("use_class_agnostic_nms", False),
+            soft_sigma=fields.get("soft_nms_sigma", 0),
+        )
+        assert found.valid.tolist() == [row < count for row in range(len(found.valid))]
+        kept = found.boxes[:count]
+        if window is not None and fields.get("change_coordinate_frame", True):
+            kept = (kept - np.tile(window[:2], 2)) / np.tile(window[2:] - window[:2], 2)
+        np.testing.assert_allclose(xyxy(kept), arrays["out_boxes"][i, :count], atol=1e-5)
+        np.testing.assert_allclose(found.scores[:count], arrays["out_scores"][i, :count], atol=1e-5)
+        np.testing.assert_array_equal(found.labels[:count], arrays["out_classes"][i, :count])
+
+
+def test_soft_nms_lowers_a_score_by_the_overlap():
+    boxes, scores = np.array([[0, 0, 10, 10], [0, 0, 10, 8]]), np.array([[0.9], [0.8]])
+    found = ops.multiclass_nms(boxes, scores, soft_sigma=0.5, max_detections=2)
+    assert found.scores.tolist() == pytest.approx([0.9, 0.8 * np.exp(-0.64)])

@@ -1,0 +1,95 @@
+"""Small generated inputs that several test modules share."""
+
+import contextlib
+import io
+
+import cv2
+import numpy as np
+
+import jaxdet
+from jaxdet.cli.main import main
+
+COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
+
+# Overrides that make any detector's default config quick to train.
+TINY = {"data.size": 64, "train.steps": 4, "train.log_every": 2, "eval.drawn": 1}
+# And those that shrink the default SSD itself.
+TINY_SSD = TINY | {
+    "model.backbone.widths": (8, 8, 8, 8),
+    "model.backbone.depths": (0, 0, 0, 0),
+    "model.features": ("c3",),
+    "model.neck.channels": 8,
+    "model.head.channels": 8,
+}
+
+
+def tiny_ssd(path="", **overrides):
+    """Keywords spell `train.steps` as `train__steps`."""
+    spelled = {key.replace("__", "."): value for key, value in overrides.items()}
+    return jaxdet.load_config("ssd", TINY_SSD | {"data.path": str(path)} | spelled)
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def run(*arguments):
+    """The command's exit status, standard output and standard error."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([str(argument) for argument in arguments])
+    return status, out.getvalue(), err.getvalue()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def random_boxes(rng, count, extent=100, largest=40):
+    """On whole pixels, so that IoUs tie and every implementation rounds them alike."""
+    corner = rng.integers(0, extent, (count, 2))
+    return np.hstack([corner, corner + rng.integers(1, largest, (count, 2))]).astype(np.float32)
+
+
+def plain_iou(a, b):
+    low, high = np.maximum(a[:, None, :2], b[:, :2]), np.minimum(a[:, None, 2:], b[:, 2:])
+    shared = (high - low).clip(0).prod(-1)
+    return shared / (
+        (a[:, 2:] - a[:, :2]).prod(1)[:, None] + (b[:, 2:] - b[:, :2]).prod(1) - shared
+    )
+
+
+def voc_xml(objects, size=(60, 80)):
+    """`objects` are `(name, box)` or `(name, box, more XML)`."""
+    body = "".join(
+        f"<object><name>{name}</name>{''.join(more)}<bndbox><xmin>{box[0]}</xmin><ymin>{box[1]}</ymin>"
+        f"<xmax>{box[2]}</xmax><ymax>{box[3]}</ymax></bndbox></object>\n"
+        for name, box, *more in objects
+    )
+    stated = f"<size><width>{size[1]}</width><height>{size[0]}</height></size>" if size else ""
+    return f"<annotation>\n<filename>stale.jpg</filename>{stated}\n{body}</annotation>\n"
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, np.ndarray):
+        content = cv2.imencode(path.suffix, content[..., ::-1])[1].tobytes()
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_voc(root, splits=(("train", 8), ("val", 3))):
+    """Each image has a red block on its left and a blue one on its right."""
+    rng = np.random.default_rng(0)
+    for split, count in splits:
+        stems = [f"{split}{i}" for i in range(count)]
+        write(root / f"ImageSets/Main/{split}.txt", "\n".join(stems) + "\n")
+        for stem in stems:
+            image, objects = rng.integers(90, 130, (60, 80, 3), np.uint8), []
+            for left, (name, colour) in zip((0, 40), COLOURS.items(), strict=True):
+                x, y, w, h = left + rng.integers(10), rng.integers(25), *rng.integers(22, 31, 2)
+                image[y : y + h, x : x + w] = colour
+                objects.append((name, (x, y, x + w, y + h)))
+            write(root / f"JPEGImages/{stem}.png", image)
+            write(root / f"Annotations/{stem}.xml", voc_xml(objects))
+    return root

@@ -1,0 +1,46 @@
+import json
+import os
+import subprocess
+import sys
+
+from tests.references import ROOT
+from tests.samples import TINY_SSD, flags
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *arguments]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_importing_has_no_side_effect():
+    code = """
+import json, logging, jax, jaxdet
+from jax._src import xla_bridge
+names = [getattr(jaxdet, name) for name in jaxdet.__all__]
+started, cache = xla_bridge.backends_are_initialized(), jax.config.jax_compilation_cache_dir
+print(json.dumps([started, cache, len(logging.root.handlers)]))
+"""
+    assert json.loads(python(code).stdout) == [False, None, 0]
+
+
+def test_a_first_run_needs_no_network_tensorflow_or_pytorch(tmp_path):
+    code = """
+import os, sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        print("reached for", arguments, file=sys.stderr, flush=True)
+        os._exit(9)
+sys.addaudithook(refuse)
+sys.modules.update(tensorflow=None, torch=None)
+from jaxdet.cli.main import main
+sys.exit(main())
+"""
+    arguments = "--config=ssd", f"--workdir={tmp_path / 'run'}", *flags(TINY_SSD)
+    result = python(code, *arguments, JAXDET_CACHE=str(tmp_path / "cache"))
+    assert "step 4/4" in result.stderr
+    assert result.stdout.startswith("Step 4 on 'val'")
+    assert any((tmp_path / "cache/xla").glob("jit_train_step*"))

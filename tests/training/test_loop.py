@@ -1,0 +1,164 @@
+import json
+import struct
+
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import jaxdet
+from jaxdet import UserError
+from jaxdet.data.dataset import Dataset, Record
+from jaxdet.evaluation import score
+from jaxdet.inference import Model
+from jaxdet.training import start
+from jaxdet.training.workdir import Workdir
+from tests.references import real_data
+from tests.samples import contents, tiny_ssd
+
+
+def rows(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def tags(folder):
+    found = set()
+    for path in folder.glob("events*"):
+        data = path.read_bytes()
+        while data:
+            [length] = struct.unpack("<Q", data[:8])
+            found |= {value.tag for value in Event.FromString(data[12 : 12 + length]).summary.value}
+            data = data[16 + length :]
+    return found
+
+
+def test_what_a_run_records(blocks, tmp_path):
+    jaxdet.train(
+        tiny_ssd(blocks, data__eval_splits="val,train", eval__protocols="coco,voc07"), tmp_path
+    )
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert (stored["format_version"], stored["data"]["class_names"]) == (1, ["blue", "red"])
+    first, last = rows(tmp_path)
+    assert (first["step"], last["step"]) == (2, 4)
+    assert last["train/loss"] == pytest.approx(last["train/loss/class"] + last["train/loss/box"])
+    assert {"val/AP", "val/AP50", "val/AP/red", "val/voc07/AP", "val/loss", "train/AP"} <= set(last)
+    assert {"loss", "loss/box", "learning_rate"} <= tags(tmp_path / "tensorboard/train")
+    assert {"loss", "AP", "AP50", "detections/0"} <= tags(tmp_path / "tensorboard/val")
+
+
+def test_recent_periodic_and_best_checkpoints_stay_across_a_resume(blocks, tmp_path, monkeypatch):
+    evaluate = Model.evaluate
+
+    def best_at_two(model, dataset):
+        return evaluate(model, dataset)._replace(scores={"AP": 0.9 if model.step == 2 else 0.1})
+
+    monkeypatch.setattr(Model, "evaluate", best_at_two)
+    fields = dict(train__checkpoint_every=1, train__keep_every=5, eval__every=2)
+    for steps in (4, 12):
+        model = jaxdet.train(tiny_ssd(blocks, train__steps=steps, **fields), tmp_path)
+    assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == [
+        2,
+        5,
+        10,
+        11,
+        12,
+    ]
+    assert [model.step, *(jaxdet.load(tmp_path, checkpoint=c).step for c in ("latest", 5))] == [
+        2,
+        12,
+        5,
+    ]
+    assert [row["step"] for row in rows(tmp_path)] == list(range(1, 13))
+
+
+def test_the_moving_average(blocks, tmp_path):
+    jaxdet.train(tiny_ssd(blocks, train__ema=0.2, train__checkpoint_every=1), tmp_path)
+    before, after = (jaxdet.load(tmp_path, checkpoint=step).variables for step in (3, 4))
+    live = jaxdet.load(tmp_path, checkpoint=4, overrides={"train.ema": 0}).variables
+    jax.tree.map(
+        lambda a, b, c: np.testing.assert_allclose(a, 0.2 * b + 0.8 * c, atol=1e-6),
+        after,
+        before,
+        live,
+    )
+    assert not np.allclose(
+        after["params"]["head"]["box"]["bias"], live["params"]["head"]["box"]["bias"], atol=1e-6
+    )
+
+
+def test_a_diverged_state_is_never_saved(blocks, tmp_path):
+    with pytest.raises(UserError, match="diverged at step"):
+        jaxdet.train(
+            tiny_ssd(blocks, optimizer__learning_rate=1e38, train__checkpoint_every=1), tmp_path
+        )
+    for step in (tmp_path / "checkpoints").iterdir():
+        assert all(
+            np.isfinite(x).all()
+            for x in jax.tree.leaves(jaxdet.load(tmp_path, checkpoint=step.name).variables)
+        )
+
+
+def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, caplog):
+    caplog.set_level("INFO", "jaxdet")
+    jaxdet.train(tiny_ssd(blocks), tmp_path)
+    before = contents(tmp_path)
+    jaxdet.train(tiny_ssd(blocks), tmp_path)
+    assert "has finished" in caplog.text
+    with pytest.raises(UserError, match=r"(?s)seed was 0 and is now 1.*init\.checkpoint"):
+        jaxdet.train(tiny_ssd(blocks, seed=1, train__steps=8), tmp_path)
+    with Workdir(tmp_path).claim(), pytest.raises(UserError, match="Another process"):
+        jaxdet.train(tiny_ssd(blocks, train__steps=8), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_init_checkpoint_starts_at_step_zero(blocks, tmp_path):
+    first = jaxdet.train(tiny_ssd(blocks), tmp_path / "a")
+    frozen = tiny_ssd(
+        blocks, init__checkpoint=str(tmp_path / "a"), optimizer__learning_rate=0, seed=1
+    )
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        jaxdet.train(frozen, tmp_path / "b").variables["params"],
+        first.variables["params"],
+    )
+    assert rows(tmp_path / "b")[0]["step"] == 2
+
+
+def test_each_image_counts_once_at_any_batch_size(blocks, tmp_path):
+    jaxdet.train(tiny_ssd(blocks), tmp_path)
+    dataset, results = jaxdet.open_dataset(blocks), []
+    for size in (1, 3, 16):
+        model = jaxdet.load(tmp_path, overrides={"eval.batch_size": size})
+        results.append(model.evaluate(dataset))
+        assert len(results[-1].detections) == 8
+        assert results[-1].losses == pytest.approx(results[0].losses, rel=1e-5)
+        assert results[-1].scores == pytest.approx(results[0].scores, abs=1e-6)
+    alone = [model.predict([example.image])[0] for example in dataset]
+    assert results[0].scores["AR100"] > 0
+    assert score([r.truth for r in dataset.records], alone, model.class_names) == pytest.approx(
+        results[0].scores, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("images", "size", "steps", "fitted"),
+    [(200, (480, 640), 1500, (192, 256)), (118_000, (100, 90), 354_000, (96, 96))],
+)
+def test_the_schedule_and_the_size_follow_the_data(images, size, steps, fitted):
+    dataset = Dataset([Record("a", size, None, None)] * images, ("a",))
+    config = start.resolve(
+        jaxdet.load_config(
+            "ssd", {"data.max_side": 256, "train.min_steps": 1500, "train.epochs": 24}
+        ),
+        dataset,
+        ("val",),
+    )
+    assert (config.train.steps, config.data.size) == (steps, fitted)
+
+
+@pytest.mark.slow
+def test_the_default_config_learns_real_data(tmp_path):
+    model = jaxdet.train(jaxdet.load_config("ssd", {"data.path": real_data("bccd")}), tmp_path)
+    scores = model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores
+    assert scores["AP50"] > 0.87
+    assert scores["AP"] > 0.57
