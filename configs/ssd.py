@@ -18,16 +18,16 @@ def small(config: ConfigDict) -> None:
     model = config.model
     model.backbone = dict(name="small")
     model.features = ("c3", "c4", "c5")
-    model.neck = dict(name="fpn", channels=48, extra_levels=0, smooth=0)
-    model.head = dict(name="shared", channels=48, depth=1, kernel_size=1, one_tower=True)
+    model.neck = dict(name="fpn", channels=32, extra_levels=0, smooth=0)
+    model.head = dict(name="shared", channels=32, depth=1, kernel_size=1, one_tower=True)
     model.anchors = dict(name="multiscale", scale=4.0, scales_per_octave=1, aspect_ratios=(1.0,))
-    model.matcher = dict(name="top_k", k=6)
+    model.matcher = dict(name="top_k", k=4)
     model.class_loss = dict(name="quality_focal")
     model.class_targets = "iou"
     model.box_loss = dict(name="iou", kind="giou")
-    model.box_weight = 2.0
+    model.nms = dict(iou_threshold=0.6)
     config.data.augment = (dict(name="scale_jitter"), dict(name="flip"), dict(name="color_jitter"))
-    config.optimizer.learning_rate = 4e-3
+    config.optimizer.update(name="muon", learning_rate=0.02)
 
 
 def mobilenet_v2(config: ConfigDict) -> None:

@@ -57,8 +57,8 @@ class DataSettings(Settings):
 
 class TrainSettings(Settings):
     steps: Natural = 0  # 0: `epochs` passes over the data, and at least `min_steps`.
-    epochs: Positive = 24.0
-    min_steps: Count = 1500
+    epochs: Positive = 20.0
+    min_steps: Count = 1200
     batch_size: Count = 8
     ema: Decay = 0.0  # Above 0, a moving average of the variables is what is scored and loaded.
     log_every: Count = 50
@@ -68,7 +68,7 @@ class TrainSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "sgd", "rmsprop"] = "adamw"
+    name: Literal["adamw", "muon", "sgd", "rmsprop"] = "adamw"
     learning_rate: NonNegative = 1e-3
     momentum: Decay = 0.9  # Adam's first beta.
     square_decay: Decay = 0.999  # Adam's second beta; RMSProp's decay.

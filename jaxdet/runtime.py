@@ -6,6 +6,7 @@ import os
 import platform
 from pathlib import Path
 
+import cv2
 import jax
 import platformdirs
 
@@ -28,6 +29,7 @@ def tune_process() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    cv2.setNumThreads(0)  # The loader has its own threads; OpenCV's would only spin beside XLA's.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", 2**31)

@@ -107,3 +107,9 @@ def test_a_config_written_from_the_defaults():
     config.model.neck = "fpn"
     config.data.size = 128
     assert (complete(config).model.neck.channels, complete(config).data.size) == (256, (128, 128))
+
+
+def test_the_manual_names_every_field():
+    manual, config = (ROOT / "docs/configs.md").read_text(), as_plain(load_config("ssd"))
+    fields = [f"{name}.{key}" for name in config if name != "seed" for key in config[name]]
+    assert [field for field in fields if f"`{field}`" not in manual] == []

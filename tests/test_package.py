@@ -18,13 +18,14 @@ def python(code, *arguments, **environment):
 
 def test_importing_has_no_side_effect():
     code = """
-import json, logging, jax, jaxdet
+import json, sys, jax, jaxdet
 from jax._src import xla_bridge
 names = [getattr(jaxdet, name) for name in jaxdet.__all__]
+frameworks = [name for name in ("tensorflow", "torch") if name in sys.modules]
 started, cache = xla_bridge.backends_are_initialized(), jax.config.jax_compilation_cache_dir
-print(json.dumps([started, cache, len(logging.root.handlers)]))
+print(json.dumps([started, cache, frameworks]))
 """
-    assert json.loads(python(code).stdout) == [False, None, 0]
+    assert json.loads(python(code).stdout) == [False, None, []]
 
 
 def test_a_first_run_needs_no_network_tensorflow_or_pytorch(tmp_path):
@@ -35,9 +36,10 @@ def refuse(event, arguments):
         print("reached for", arguments, file=sys.stderr, flush=True)
         os._exit(9)
 sys.addaudithook(refuse)
-sys.modules.update(tensorflow=None, torch=None)
 from jaxdet.cli.main import main
-sys.exit(main())
+status = main()
+assert not {"tensorflow", "torch"} & set(sys.modules)
+sys.exit(status)
 """
     arguments = "--config=ssd", f"--workdir={tmp_path / 'run'}", *flags(TINY_SSD)
     result = python(code, *arguments, JAXDET_CACHE=str(tmp_path / "cache"))

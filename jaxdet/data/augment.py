@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 
 from jaxdet.data.dataset import Example
-from jaxdet.data.geometry import crop
+from jaxdet.data.geometry import crop, mean_color
 from jaxdet.parts import Fraction, Parts, Positive
 
 Generator = np.random.Generator
@@ -56,7 +56,7 @@ def color_jitter(
     colour = np.linalg.solve(
         _RGB_TO_YIQ, np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _RGB_TO_YIQ
     )
-    grey = example.image[::8, ::8].mean((0, 1)) @ _RGB_TO_YIQ[0]
+    grey = _RGB_TO_YIQ[0] @ mean_color(example.image)
     matrix = gain * np.column_stack([spread * colour, np.full(3, (1 - spread) * grey)])
     return example._replace(image=cv2.transform(example.image, matrix))
 

@@ -1,5 +1,6 @@
 """Cropping and resizing an example, with its boxes and masks."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import cv2
@@ -12,12 +13,18 @@ ResizeMode = Literal["stretch", "keep_aspect", "letterbox"]
 FILL = (124, 116, 104)  # ImageNet's mean colour.
 
 
-def _on_canvas(image: np.ndarray, x: int, y: int, width: int, height: int) -> np.ndarray:
+def mean_color(image: np.ndarray) -> Sequence[float]:
+    return cv2.mean(image[::8])[:3]
+
+
+def _on_canvas(
+    image: np.ndarray, x: int, y: int, width: int, height: int, fill: Sequence[float]
+) -> np.ndarray:
     """A window of an image, filled where it passes the edge."""
     part = image[max(y, 0) : y + height, max(x, 0) : x + width]
     top, left = max(-y, 0), max(-x, 0)
     bottom, right = height - top - part.shape[0], width - left - part.shape[1]
-    return cv2.copyMakeBorder(part, top, bottom, left, right, cv2.BORDER_CONSTANT, value=FILL)
+    return cv2.copyMakeBorder(part, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
 
 
 def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.ndarray:
@@ -38,7 +45,7 @@ def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.
 def crop(
     example: Example, x: int, y: int, width: int, height: int, min_visible: float = 0.0
 ) -> Example:
-    """Cut out a window, which may pass the image's edge.
+    """Cut out a window, filled with the image's mean colour where it passes the edge.
 
     An object wholly outside it goes. One that keeps less than `min_visible` of its box becomes an
     ignore region: a sliver is neither a fair example nor background.
@@ -51,7 +58,8 @@ def crop(
     truth = example.truth.replace(boxes=clipped, ignore=ignore, areas=None).take(inside)
     if truth.masks is not None:
         truth = truth.replace(masks=_cut_masks(truth.masks, boxes[inside], truth.boxes))
-    return Example(example.name, _on_canvas(example.image, x, y, width, height), truth)
+    image = _on_canvas(example.image, x, y, width, height, mean_color(example.image))
+    return Example(example.name, image, truth)
 
 
 class Placement(NamedTuple):
@@ -92,7 +100,9 @@ class Placement(NamedTuple):
             ]
             image = cv2.resize(image, half[::-1])
         image = cv2.resize(image, self.resized[::-1])
-        return _on_canvas(image, -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0])
+        return _on_canvas(
+            image, -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0], FILL
+        )
 
     def place(self, truth: Instances) -> Instances:
         scale, shift = self._affine()

@@ -47,12 +47,16 @@ def iou(a: Boxes, b: Boxes, kind: IoUKind = "iou") -> Float[Array, "..."]:
     plain = _ratio(overlap, union)
     if kind == "iou":
         return plain
-    hull = jnp.maximum(a[..., 2:], b[..., 2:]) - jnp.minimum(a[..., :2], b[..., :2])
+    # Axis by axis: a CPU is slow to sum over an axis of two.
+    hull_x, hull_y = (
+        jnp.maximum(a[..., i + 2], b[..., i + 2]) - jnp.minimum(a[..., i], b[..., i])
+        for i in (0, 1)
+    )
     if kind == "giou":
-        hull_area = hull[..., 0] * hull[..., 1]
-        return plain - _ratio(hull_area - union, hull_area)
+        return plain - _ratio(hull_x * hull_y - union, hull_x * hull_y)
     (center_a, size_a), (center_b, size_b) = centers_and_sizes(a), centers_and_sizes(b)
-    distance = plain - _ratio(jnp.square(center_a - center_b).sum(-1), jnp.square(hull).sum(-1))
+    dx, dy = (center_a[..., i] - center_b[..., i] for i in (0, 1))
+    distance = plain - _ratio(dx**2 + dy**2, hull_x**2 + hull_y**2)
     if kind == "diou":
         return distance
     if kind != "ciou":

@@ -28,6 +28,29 @@ def _kernels(params: Any) -> Any:
     return jax.tree.map(lambda param: param.ndim > 1, params)
 
 
+def _muon(momentum: float, square_decay: float, epsilon: float) -> optax.GradientTransformation:
+    """Orthogonalised momentum for dense kernels, scaled to the size of Adam's; Adam for the rest."""
+
+    def matrices(params: Any) -> Any:
+        def axes(x: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+            dense = x.ndim > 1 and min(x.shape[-2:]) > 1
+            return (
+                optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), -1) if dense else None
+            )
+
+        return jax.tree.map(axes, params)
+
+    return optax.contrib.muon(
+        learning_rate=-1.0,  # Only the direction: the chain applies the rate and the sign.
+        beta=momentum,
+        adam_b1=momentum,
+        adam_b2=square_decay,
+        eps=epsilon,
+        muon_weight_dimension_numbers=matrices,
+        consistent_rms=0.2,
+    )
+
+
 def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
     """The optimiser's numbers live in its state, so changing them needs no new compilation."""
 
@@ -42,6 +65,7 @@ def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
         decay = optax.add_decayed_weights(weight_decay, _kernels)
         rule = {
             "adamw": [optax.scale_by_adam(momentum, square_decay, epsilon), decay],
+            "muon": [_muon(momentum, square_decay, epsilon), decay],
             "sgd": [decay, optax.trace(momentum)],
             "rmsprop": [
                 decay,

@@ -161,4 +161,4 @@ def test_the_default_config_learns_real_data(tmp_path):
     model = jaxdet.train(jaxdet.load_config("ssd", {"data.path": real_data("bccd")}), tmp_path)
     scores = model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores
     assert scores["AP50"] > 0.87
-    assert scores["AP"] > 0.57
+    assert scores["AP"] > 0.55

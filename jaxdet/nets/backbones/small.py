@@ -13,7 +13,7 @@ class Small(Backbone):
     """A stem over 4x4 patches; then, per stage, a strided 3x3 and residual 3x3 convolutions."""
 
     _: dataclasses.KW_ONLY
-    widths: tuple[Count, Count, Count, Count] = (24, 48, 64, 96)  # Of c2 to c5.
+    widths: tuple[Count, Count, Count, Count] = (16, 32, 64, 96)  # Of c2 to c5.
     depths: tuple[Natural, Natural, Natural, Natural] = (0, 1, 2, 2)  # Residual convolutions.
 
     @nn.compact
