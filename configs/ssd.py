@@ -26,8 +26,12 @@ def small(config: ConfigDict) -> None:
     model.class_targets = "iou"
     model.box_loss = dict(name="iou", kind="giou")
     model.nms = dict(iou_threshold=0.6)
-    config.data.augment = (dict(name="scale_jitter"), dict(name="flip"), dict(name="color_jitter"))
-    config.optimizer.update(name="muon", learning_rate=0.02)
+    config.data.augment = (
+        dict(name="scale_jitter", shift=0.05),
+        dict(name="flip"),
+        dict(name="color_jitter"),
+    )
+    config.optimizer.update(name="muon", learning_rate=0.02, weight_decay=0.02)
 
 
 def mobilenet_v2(config: ConfigDict) -> None:
@@ -38,13 +42,9 @@ def mobilenet_v2(config: ConfigDict) -> None:
     model.head = dict(
         name="shared", channels=96, depth=2, separable=True, one_tower=True, activation="relu6"
     )
-    model.anchors = dict(
-        name="multiscale", scale=3.0, scales_per_octave=2, aspect_ratios=(0.5, 1.0, 2.0)
-    )
-    model.matcher = dict(name="argmax", positive=0.5, negative=0.5)
     config.init.backbone = "timm/mobilenetv2_100.ra_in1k"
     config.train.min_steps = 500
-    config.optimizer.learning_rate = 1e-3
+    config.optimizer.learning_rate = 2e-3
 
 
 def ssdlite(config: ConfigDict) -> None:

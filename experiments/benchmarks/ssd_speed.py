@@ -24,7 +24,7 @@ from flax import traverse_util
 
 import jaxdet
 from jaxdet import Batch, Instances, detectors, devices
-from jaxdet.nets.layers import Conv
+from jaxdet.nets.layers import BatchNorm, Conv
 from jaxdet.runtime import tune_process
 from jaxdet.training import start
 from jaxdet.training.step import make_step
@@ -41,7 +41,7 @@ TORCH_NAMES = {
 PEER_MALLOC = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TRIM_THRESHOLD_": str(2**62),
 }
 
 
@@ -60,7 +60,7 @@ def for_torch(detector: jaxdet.Detector, variables: dict, batch: Batch) -> dict[
     order = []
 
     def note(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
-        if isinstance(context.module, Conv | nn.BatchNorm) and context.method_name == "__call__":
+        if isinstance(context.module, Conv | BatchNorm) and context.method_name == "__call__":
             order.append(context.module.path)
         return call(*args, **kwargs)
 

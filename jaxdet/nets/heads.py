@@ -16,11 +16,11 @@ from jaxdet.errors import UserError
 from jaxdet.nets.layers import (
     ACTIVATIONS,
     ActivationName,
+    BatchNorm,
     Conv,
     ConvBlock,
     Image,
     Style,
-    batch_norm,
 )
 from jaxdet.parts import Count, Natural, Parts
 
@@ -115,8 +115,10 @@ class SharedHead(Head):
         for layer in range(self.depth):
             maps = list(map(conv(bias=None if self.norm else 0.0, name=f"{name}{layer}"), maps))
             if self.norm:
-                norms = (batch_norm(self.style, f"{name}{layer}_norm{i}") for i in range(len(maps)))
-                maps = [norm(x, not train) for norm, x in zip(norms, maps, strict=True)]
+                norms = (
+                    BatchNorm(self.style, name=f"{name}{layer}_norm{i}") for i in range(len(maps))
+                )
+                maps = [norm(x, train) for norm, x in zip(norms, maps, strict=True)]
             maps = list(map(ACTIVATIONS[self.activation], maps))
         return maps
 

@@ -7,8 +7,8 @@ Every other platform gets the plain operation.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -100,11 +100,65 @@ def plain_max_pool(x: Image, window: Window) -> Image:
     return nn.max_pool(x, (window.size,) * 2, (window.stride,) * 2, window.pads(x))
 
 
-def _depthwise_conv(x: Image, kernel: Array, window: Window) -> Image:
-    """A multiply-add per tap."""
+def _channel_sums(terms: list[Image]) -> list[Float[Array, "c"]]:
+    """The sum of each term over all but its channels, in one pass over what they are made from.
+
+    XLA stores each product before it sums it, unless one reduction takes several at once; and it
+    vectorises such a reduction only over an axis that is short enough to unroll. Ten rows are too
+    many once batch norm's gradient is fused in.
+    """
+    b, h, w, c = terms[0].shape
+    rows = max(divisor for divisor in range(1, 6) if h % divisor == 0)
+    folded = [term.reshape(b, -1, rows, w, c) for term in terms]
+    partial = lax.reduce(folded, [0.0] * len(terms), lambda s, t: list(map(jnp.add, s, t)), [2])
+    return [part.sum((0, 1, 2)) for part in partial]
+
+
+def _with_gradient(backward: Callable) -> Callable[[Callable], Callable]:
+    """Give a convolution the gradient `backward(x, kernel, window, dy) -> (dx, dkernel)`."""
+
+    def decorate(forward: Callable) -> Callable:
+        custom = jax.custom_vjp(forward, nondiff_argnums=(2,))
+        custom.defvjp(
+            lambda x, kernel, window: (forward(x, kernel, window), (x, kernel)),
+            lambda window, saved, dy: backward(*saved, window, dy),
+        )
+        return custom
+
+    return decorate
+
+
+def _spread(dy: Image, x: Image, window: Window) -> tuple[Image, Window]:
+    """`dy` at the resolution of `x`, and the window that takes it to `dx` by a flipped kernel."""
+    reach, gap = window.offsets[-1], window.stride - 1
+    margins = [
+        (reach - before, size + before - 1 - (count - 1) * window.stride, gap)
+        for size, count, (before, _) in zip(
+            x.shape[1:3], dy.shape[1:3], window.pads(x), strict=True
+        )
+    ]
+    spread = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    return spread, window._replace(stride=1, padding="valid")
+
+
+def _multiply_add(x: Image, kernel: Array, window: Window) -> Image:
     weights = kernel.reshape(-1, kernel.shape[-1]).astype(jnp.float32)
     terms = [tap * weight for tap, weight in zip(window.taps(x), weights, strict=True)]
     return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
+def _depthwise_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
+    spread, back = _spread(dy, x, window)
+    sums = _channel_sums([tap * dy.astype(jnp.float32) for tap in window.taps(x)])
+    return _multiply_add(spread, kernel[::-1, ::-1], back), jnp.stack(
+        sums, dtype=kernel.dtype
+    ).reshape(kernel.shape)
+
+
+@_with_gradient(_depthwise_gradient)
+def _depthwise_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """A multiply-add per tap."""
+    return _multiply_add(x, kernel, window)
 
 
 def _matmul_conv(x: Image, kernel: Array, window: Window) -> Image:
@@ -117,18 +171,7 @@ def _matmul_conv(x: Image, kernel: Array, window: Window) -> Image:
     return functools.reduce(jnp.add, terms).astype(x.dtype).reshape(*taps[0].shape[:3], -1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _unstrided_conv(x: Image, kernel: Array, window: Window) -> Image:
-    """The plain convolution at stride 1, with its gradients written out."""
-    return plain_conv(x, kernel, window)
-
-
-def _unstrided_forward(x: Image, kernel: Array, window: Window) -> tuple[Image, tuple]:
-    return plain_conv(x, kernel, window), (x, kernel)
-
-
-def _unstrided_backward(window: Window, saved: tuple, dy: Image) -> tuple[Image, Array]:
-    x, kernel = saved
+def _unstrided_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
     (k, _, inputs, outputs), reach = kernel.shape, window.offsets[-1]
     margins = [(reach - before, reach - after) for before, after in window.pads(x)]
     dx = plain_conv(dy, kernel[::-1, ::-1].swapaxes(2, 3), window._replace(padding=tuple(margins)))
@@ -141,7 +184,43 @@ def _unstrided_backward(window: Window, saved: tuple, dy: Image) -> tuple[Image,
     return dx, products.reshape(k, inputs, k, outputs).transpose(2, 0, 1, 3)
 
 
-_unstrided_conv.defvjp(_unstrided_forward, _unstrided_backward)
+@_with_gradient(_unstrided_gradient)
+def _unstrided_conv(x: Image, kernel: Array, window: Window) -> Image:
+    """The plain convolution at stride 1, with its gradients written out."""
+    return plain_conv(x, kernel, window)
+
+
+def plain_normalize(
+    x: Image, scale: Array, bias: Array, epsilon: float
+) -> tuple[Image, Array, Array]:
+    """Batch norm by the batch's own mean and variance, which are returned too."""
+    wide = x.astype(jnp.float32)
+    mean = wide.mean((0, 1, 2))
+    variance = jnp.maximum(jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean), 0)
+    y = (wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+    return y.astype(x.dtype), lax.stop_gradient(mean), lax.stop_gradient(variance)
+
+
+_normalize = jax.custom_vjp(plain_normalize, nondiff_argnums=(3,))
+
+
+def _normalize_forward(x: Image, scale: Array, bias: Array, epsilon: float) -> tuple[tuple, tuple]:
+    y, mean, variance = plain_normalize(x, scale, bias, epsilon)
+    return (y, mean, variance), (x, scale, mean, lax.rsqrt(variance + epsilon))
+
+
+def _normalize_backward(
+    epsilon: float, saved: tuple, cotangents: tuple
+) -> tuple[Image, Array, Array]:
+    """Ioffe and Szegedy (2015), section 3, in two passes."""
+    (x, scale, mean, inverse), dy = saved, cotangents[0].astype(jnp.float32)
+    count = x.size // x.shape[-1]
+    dbias, moment = _channel_sums([dy, dy * (x - mean)])
+    dx = (dy - dbias / count - (x - mean) * (moment * inverse**2 / count)) * (scale * inverse)
+    return dx.astype(x.dtype), moment * inverse, dbias
+
+
+_normalize.defvjp(_normalize_forward, _normalize_backward)
 
 
 def _patch_conv(x: Image, kernel: Array, window: Window) -> Image:
@@ -176,11 +255,9 @@ def _cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] |
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
-def _by_platform(cpu: Callable, plain: Callable, window: Window, *arrays: Array) -> Image:
+def _by_platform(cpu: Callable, plain: Callable, setting: Hashable, *arrays: Array) -> Any:
     return lax.platform_dependent(
-        *arrays,
-        cpu=functools.partial(cpu, window=window),
-        default=functools.partial(plain, window=window),
+        *arrays, cpu=lambda *a: cpu(*a, setting), default=lambda *a: plain(*a, setting)
     )
 
 
@@ -198,6 +275,12 @@ def max_pool(x: Image, window: Window, style: Style) -> Image:
     if style.tuned:
         return _by_platform(_sliced_max_pool, plain_max_pool, window, x)
     return plain_max_pool(x, window)
+
+
+def normalize(x: Image, scale: Array, bias: Array, style: Style) -> tuple[Image, Array, Array]:
+    if style.tuned:
+        return _by_platform(_normalize, plain_normalize, style.norm_epsilon, x, scale, bias)
+    return plain_normalize(x, scale, bias, style.norm_epsilon)
 
 
 def upsample(x: Image, like: Image) -> Image:
@@ -238,11 +321,29 @@ class Conv(nn.Module):
         return x + bias.astype(x.dtype)
 
 
-def batch_norm(style: Style, name: str) -> nn.BatchNorm:
-    """Under a sharded `jit` its statistics span the batch of all devices."""
-    return nn.BatchNorm(
-        momentum=style.norm_momentum, epsilon=style.norm_epsilon, dtype=style.dtype, name=name
-    )
+class BatchNorm(nn.Module):
+    """Under a sharded `jit`, its statistics span the batch of all devices."""
+
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Image, train: bool) -> Image:
+        shape, style = x.shape[-1:], self.style
+        scale, bias = (
+            self.param("scale", nn.initializers.ones, shape),
+            self.param("bias", nn.initializers.zeros, shape),
+        )
+        mean, variance = (
+            self.variable("batch_stats", "mean", jnp.zeros, shape),
+            self.variable("batch_stats", "var", jnp.ones, shape),
+        )
+        if not train:
+            factor = scale * lax.rsqrt(variance.value + style.norm_epsilon)
+            return ((x - mean.value) * factor + bias).astype(x.dtype)
+        y, *batch = normalize(x, scale, bias, style)
+        for running, value in zip((mean, variance), batch, strict=True):
+            running.value = style.norm_momentum * running.value + (1 - style.norm_momentum) * value
+        return y
 
 
 class ConvBlock(nn.Module):
@@ -274,5 +375,5 @@ class ConvBlock(nn.Module):
             name="conv",
         )(x)
         if self.norm:
-            x = batch_norm(self.style, "norm")(x, use_running_average=not train)
+            x = BatchNorm(self.style, name="norm")(x, train)
         return self.activation(x) if self.activation else x

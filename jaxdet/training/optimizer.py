@@ -29,7 +29,7 @@ def _kernels(params: Any) -> Any:
 
 
 def _muon(momentum: float, square_decay: float, epsilon: float) -> optax.GradientTransformation:
-    """Orthogonalised momentum for dense kernels, scaled to the size of Adam's; Adam for the rest."""
+    """Orthogonalised momentum for dense kernels, scaled to match Adam; Adam for the rest."""
 
     def matrices(params: Any) -> Any:
         def axes(x: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +23,7 @@ CASES = [
     ("_depthwise_conv", Window(3, 2), 6, 6),
     ("_depthwise_conv", Window(5, 2, padding="same"), 6, 6),
     ("_depthwise_conv", Window(3, dilation=2), 6, 6),
+    ("_depthwise_conv", Window(3, 2, padding="valid"), 6, 6),
     (None, Window(7, 2), 3, 1),
     (None, Window(3), 6, 2),
 ]
@@ -39,7 +41,7 @@ def value_and_gradients(function, *arrays):
 @pytest.mark.parametrize(("form", "window", "channels", "groups"), CASES, ids=str)
 def test_tuned_convolution_equals_plain(form, window, channels, groups):
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((2, 11, 14, channels), np.float32)
+    x = rng.standard_normal((2, 15, 14, channels), np.float32)
     kernel = rng.standard_normal((window.size, window.size, channels // groups, 6), np.float32)
     assert layers._cpu_form(x, kernel, window) is (form and getattr(layers, form))
     plain = value_and_gradients(lambda *a: layers.conv(*a, window, Style(tuned=False)), x, kernel)
@@ -72,6 +74,29 @@ def test_only_a_cpu_gets_the_tuned_form(platform, tuned, plain):
         lowering_platforms=(platform,)
     )
     assert ("stablehlo.convolution" in lowered.as_text()) == plain
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("train", [True, False])
+def test_batch_norm_equals_flax(tuned, train):
+    rng = np.random.default_rng(0)
+    x = 1 + 2 * rng.standard_normal((3, 8, 5, 4), np.float32)
+    scale, bias, mean, var = 0.5 + rng.random((4, 4), np.float32)
+
+    def results(layer, mode):
+        def apply(x, scale, bias):
+            variables = dict(
+                params=dict(scale=scale, bias=bias), batch_stats=dict(mean=mean, var=var)
+            )
+            return layer.apply(variables, x, mode, mutable=["batch_stats"])
+
+        return value_and_gradients(lambda *a: apply(*a)[0], x, scale, bias), apply(x, scale, bias)[
+            1
+        ]
+
+    ours = results(layers.BatchNorm(Style(tuned=tuned)), train)
+    theirs = results(nn.BatchNorm(momentum=0.9, epsilon=1e-5), not train)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
 
 
 def test_padding_rules():
