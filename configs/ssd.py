@@ -26,8 +26,9 @@ def small(config: ConfigDict) -> None:
     model.class_targets = "iou"
     model.box_loss = dict(name="iou", kind="giou")
     model.nms = dict(iou_threshold=0.6)
+    model.vote_iou = 0.6
     config.data.augment = (
-        dict(name="scale_jitter", shift=0.05),
+        dict(name="scale_jitter", shift=0.05, min_visible=0.5),
         dict(name="flip"),
         dict(name="color_jitter"),
     )

@@ -59,6 +59,7 @@ class ModelSettings(Settings):
     box_weight: NonNegative = 1.0
     mining: MiningSettings = MiningSettings()
     nms: NMSSettings = NMSSettings()
+    vote_iou: Fraction = 0.0  # Above 0: box voting after NMS, among boxes that overlap so much.
 
 
 class Outputs(NamedTuple):
@@ -150,6 +151,7 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
             jax.nn.softmax(outputs.logits)[:, 1:] if softmax else jax.nn.sigmoid(outputs.logits)
         )
         scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
-        return ops.multiclass_nms(boxes, scores, **model.nms)
+        found = ops.multiclass_nms(boxes, scores, **model.nms)
+        return ops.vote_boxes(found, boxes, scores, model.vote_iou) if model.vote_iou else found
 
     return Detector(init, apply, loss, decode)

@@ -13,7 +13,7 @@ from jaxdet.ops.losses import (
 )
 from jaxdet.ops.matching import IGNORED, NEGATIVE, argmax_match, bipartite_match, top_k_match
 from jaxdet.ops.sampling import mine_hard_examples
-from jaxdet.ops.suppression import multiclass_nms, nms
+from jaxdet.ops.suppression import multiclass_nms, nms, vote_boxes
 from jaxdet.ops.targets import Targets, assign_targets
 
 __all__ = [
@@ -43,4 +43,5 @@ __all__ = [
     "softmax_loss",
     "ssd_anchors",
     "top_k_match",
+    "vote_boxes",
 ]

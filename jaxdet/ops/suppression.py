@@ -171,3 +171,17 @@ def multiclass_nms(
     found = found if window is None else clip(found, window)
     labels = best_class[index] if class_agnostic else labels
     return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)
+
+
+def vote_boxes(
+    found: Instances, boxes: Float[Array, "n 4"], scores: Float[Array, "n c"], iou_threshold: float
+) -> Instances:
+    """Move each detection to the mean of the candidates that overlap it by `iou_threshold` or more.
+
+    Box voting (Gidaris and Komodakis, 2015), weighted by the square of the score for its class.
+    """
+    near = pairwise_iou(found.boxes, boxes) >= iou_threshold
+    weights = jnp.where(near, jnp.square(jnp.asarray(scores).T[found.labels]), 0)
+    total = weights.sum(1, keepdims=True)
+    mean = jnp.dot(weights, boxes, precision="highest") / jnp.where(total > 0, total, 1)
+    return found.replace(boxes=jnp.where(total > 0, mean, found.boxes))

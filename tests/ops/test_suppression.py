@@ -119,3 +119,12 @@ def test_soft_nms_lowers_a_score_by_the_overlap():
     boxes, scores = np.array([[0, 0, 10, 10], [0, 0, 10, 8]]), np.array([[0.9], [0.8]])
     found = ops.multiclass_nms(boxes, scores, soft_sigma=0.5, max_detections=2)
     assert found.scores.tolist() == pytest.approx([0.9, 0.8 * np.exp(-0.64)])
+
+
+def test_voting_averages_the_near_boxes_by_their_score_for_the_class():
+    boxes = np.array([[0, 0, 10, 10], [0, 0, 10, 15], [0, 0, 10, 40]], np.float32)
+    scores = np.array([[0, 0.8], [0, 0.4], [0, 0.7]], np.float32)
+    voted = ops.vote_boxes(ops.multiclass_nms(boxes, scores, max_detections=3), boxes, scores, 0.6)
+    np.testing.assert_allclose(
+        voted.boxes, [[0, 0, 10, 11], [0, 0, 10, 40], [0, 0, 0, 0]], atol=1e-5
+    )
