@@ -44,6 +44,7 @@ def mobilenet_v2(config: ConfigDict) -> None:
         name="shared", channels=96, depth=2, separable=True, one_tower=True, activation="relu6"
     )
     config.init.backbone = "timm/mobilenetv2_100.ra_in1k"
+    config.data.max_side = 320
     config.train.min_steps = 500
     config.optimizer.learning_rate = 2e-3
 

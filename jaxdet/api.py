@@ -51,6 +51,7 @@ def load(
     with watch_imports() as vouched:
         if config is not None:
             _given(config)
+    vouched |= set(map(str, (overrides or {}).values()))  # Such as `model.backbone=mine.Net`.
     with watch_imports(allowed=None if trust_code else vouched):
         stored = complete(folder.read_config())
     resolved = override(stored, overrides or {})

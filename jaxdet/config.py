@@ -42,7 +42,7 @@ class DataSettings(Settings):
     ] = ()  # Empty: the dataset's validation split.
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1  # Held out if it has none.
     size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
-    max_side: Side = 320  # Without a size: that of the median image, shrunk to fit this.
+    max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
     resize: ResizeMode = "stretch"
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
     masks: bool = False  # Whether batches carry instance masks.
@@ -52,7 +52,9 @@ class DataSettings(Settings):
     max_boxes: Count = 100_000  # In one image.
     workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
     cache_mb: Natural = 512  # A training split that fits in this is decoded only once.
-    class_names: tuple[str, ...] = ()  # Filled in from the data.
+    # These two are filled in from the data.
+    class_names: tuple[str, ...] = ()
+    fingerprint: str = ""
 
 
 class TrainSettings(Settings):

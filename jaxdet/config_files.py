@@ -75,10 +75,8 @@ def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> Co
     apply from the outside in, so their order does not matter.
     """
     fields = as_plain(complete(config))
-    for path, value in sorted(
-        overrides.items(), key=lambda item: item[0].removesuffix(".name").count(".")
-    ):
-        keys = path.split(".")
+    for path in sorted(overrides, key=lambda path: path.removesuffix(".name").count(".")):
+        keys, value = path.split("."), overrides[path]
         if len(keys) > 2 and keys[-1] == "name":
             keys.pop()
         fields = as_plain(complete(_replace(fields, keys, value, "config")))
@@ -88,6 +86,8 @@ def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> Co
 def _replace(old: Any, keys: list[str], value: Any, place: str) -> Any:
     if not keys:
         value = _parse(value, like=old) if isinstance(value, str) else value
+        if isinstance(value, bool) and type(old) in (int, float):
+            raise UserError(f"{place} needs a number.")
         return old if isinstance(old, dict) and old.get("name", old) == value else value
     key, *rest = keys
     if isinstance(old, tuple) and key.isdecimal() and (i := int(key)) < len(old):

@@ -1,8 +1,9 @@
 """A detector with its variables: predicts on images, and scores itself on a dataset."""
 
 import collections
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -65,7 +66,7 @@ class Model:
     """What `jaxdet.load` and `jaxdet.train` return.
 
     Attributes:
-        config: The resolved `ConfigDict`.
+        config: The resolved `ConfigDict`. To change it, load again with `overrides`.
         variables: A plain pytree, with `params` and `batch_stats`.
         step: The training step that they are from.
         class_names: What the labels stand for.
@@ -75,7 +76,7 @@ class Model:
     def __init__(self, config: ConfigDict, variables: Variables, step: int = 0) -> None:
         self.config, self.variables, self.step = config, variables, step
         self.class_names: tuple[str, ...] = config.data.class_names
-        self.detector = detectors.build(config, len(self.class_names))
+        self.detector = detectors.build(copy.deepcopy(config), len(self.class_names))
         # Each device works through its own images, so NMS gathers nothing from the others.
         whole, share = PartitionSpec(), devices.by_image().spec
         self._infer = jax.jit(
@@ -91,12 +92,12 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.config.model.name}, {len(self.class_names)} classes, step {self.step})"
 
-    def predict(self, images: Sequence[np.ndarray], threshold: float = 0.0) -> list[Instances]:
+    def predict(self, images: Iterable[np.ndarray], threshold: float = 0.0) -> list[Instances]:
         """Detections that score `threshold` or more, best first, in each image's own pixels.
 
         Images are uint8 RGB `[h, w, 3]`, of any sizes.
         """
-        data, results = self.config.data, []
+        images, data, results = list(images), self.config.data, []
         # Powers of two keep the compiled shapes few.
         size = devices.round_up(
             min(self.config.eval.batch_size, 1 << (len(images) - 1).bit_length())
@@ -114,8 +115,7 @@ class Model:
     def evaluate(self, dataset: Dataset) -> Evaluation:
         """Score every image of a dataset once, by the config's protocols. Classes match by name."""
         config = self.config
-        if dataset.class_names != self.class_names:
-            dataset = dataset.with_classes(self.class_names)
+        dataset = dataset.for_scoring(self.class_names)
         batches = loader.eval_batches(
             dataset, config.data, devices.round_up(config.eval.batch_size)
         )

@@ -1,22 +1,27 @@
 """The commands. Results go to standard output, and all else to standard error."""
 
 import json
+import logging
 from argparse import Namespace
 from pathlib import Path
 
 from jaxdet import api
 from jaxdet.cli.tables import print_scores
 from jaxdet.config_files import load_config
-from jaxdet.data.splits import Splits
+from jaxdet.data.splits import HOLDOUT, Splits
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
-from jaxdet.prediction import predict_files
+from jaxdet.prediction import RESULTS, predict_files
 from jaxdet.training.journal import read_scores
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import DRAWN_SCORE
 
+log = logging.getLogger(__name__)
+
 
 def _load(flags: Namespace) -> Model:
+    if flags.config:
+        log.info("Fields come from the workdir and from overrides; --config only vouches for code.")
     return api.load(
         flags.workdir,
         checkpoint=flags.checkpoint,
@@ -34,17 +39,27 @@ def train(flags: Namespace) -> None:
 
 
 def evaluate(flags: Namespace) -> None:
-    if flags.json and Path(flags.json).is_dir():
-        raise UserError(f"--json: {flags.json} is a folder. Name a file.")
+    file, workdir = Path(flags.json).expanduser() if flags.json else None, Workdir(flags.workdir)
+    if file and (
+        file.is_dir() or file.resolve() in (workdir.config.resolve(), workdir.metrics.resolve())
+    ):
+        raise UserError(f"--json: {file} is a folder, or one of the run's own files. Name another.")
     model = _load(flags)
-    splits = Splits(model.config)
+    splits, data = Splits(model.config), model.config.data
     split = flags.split or splits.eval_names[0]
+    if split == HOLDOUT and (
+        split not in data.eval_splits or splits.fingerprint() != data.fingerprint
+    ):
+        raise UserError(
+            "This run held out no such images: the data, its splits or the seed are not those "
+            "that it trained with.\nName one of the dataset's own splits with --split."
+        )
     dataset = splits.for_scoring(split, model.class_names)
     scores = model.evaluate(dataset).scores
     print_scores(scores, model, f"Step {model.step} on '{split}', {len(dataset)} images")
-    if flags.json:
-        Path(flags.json).parent.mkdir(parents=True, exist_ok=True)
-        Path(flags.json).write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
 
 
 def predict(flags: Namespace) -> None:
@@ -55,7 +70,7 @@ def predict(flags: Namespace) -> None:
     images, detections = predict_files(
         _load(flags), Path(flags.input).expanduser(), output, threshold
     )
-    print(f"{detections} detections in {images} image(s): {output / 'detections.json'}")
+    print(f"{detections} detections in {images} image(s): {output / RESULTS}")
 
 
 COMMANDS = {"train": train, "eval": evaluate, "predict": predict}

@@ -1,12 +1,16 @@
 """Examples, datasets, and the source that a format's reader returns."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxdet.errors import UserError, first_few
 from jaxdet.structs import Instances
+
+log = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
@@ -22,6 +26,7 @@ class Record(NamedTuple):
     size: tuple[int, int]  # Height and width.
     truth: Instances
     read: Callable[[], np.ndarray]
+    digest: bytes = b""  # Of the image file, where it is known.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,6 +62,20 @@ class Dataset:
             truth = record.truth.replace(labels=table[record.truth.labels])
             records.append(record._replace(truth=truth.take(truth.labels >= 0)))
         return Dataset(records, tuple(class_names))
+
+    def for_scoring(self, class_names: Sequence[str], title: str = "The dataset") -> "Dataset":
+        """With a model's classes; refused if that leaves nothing to score."""
+        if not self.box_counts().any():
+            raise UserError(f"{title} has no labels, so it cannot be scored.")
+        if unknown := sorted(set(self.class_names) - set(class_names)):
+            log.warning("Classes that the model lacks, left unscored: %s", first_few(unknown))
+        dataset = self if self.class_names == tuple(class_names) else self.with_classes(class_names)
+        if all(record.truth.ignored().all() for record in dataset.records):
+            raise UserError(
+                f"{title} has nothing to score: its objects are all marked difficult, or are not "
+                f"of the model's classes ({first_few(class_names)})."
+            )
+        return dataset
 
 
 class Source(NamedTuple):

@@ -1,5 +1,6 @@
 """Reading image files as uint8 RGB."""
 
+import hashlib
 import io
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from PIL import ExifTags, Image
 
 from jaxdet.errors import UserError
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"})
+SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"})
 
 
 class UnreadableImageError(UserError):
@@ -24,6 +25,7 @@ class Header(NamedTuple):
     stored: tuple[int, int]  # Height and width.
     displayed: tuple[int, int]  # After EXIF rotation.
     rotated: bool
+    digest: bytes  # Of the whole file.
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -61,10 +63,11 @@ def _header(data: bytes) -> Header:
     with Image.open(io.BytesIO(data)) as image:
         # The base method reads only the header; PNG's own would decode the pixels first.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        if image.format == "TIFF":  # Pillow and OpenCV both apply a TIFF's orientation, always.
+            orientation = 1
         stored = (image.height, image.width)
-    return Header(
-        stored, stored[::-1] if orientation in (5, 6, 7, 8) else stored, orientation in range(2, 9)
-    )
+    displayed = stored[::-1] if orientation in (5, 6, 7, 8) else stored
+    return Header(stored, displayed, orientation in range(2, 9), hashlib.sha256(data).digest())
 
 
 def _open(path: Path, rotate: bool) -> tuple[Header, np.ndarray]:

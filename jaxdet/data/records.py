@@ -8,9 +8,10 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pydantic
 
 from jaxdet.data.dataset import Record
 from jaxdet.data.images import Header, UnreadableImageError, check_image, read_image
@@ -20,12 +21,13 @@ from jaxdet.structs import Instances
 log = logging.getLogger(__name__)
 
 
+@pydantic.with_config(extra="forbid")
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
     """The fields of `config.data` that bear on reading files."""
 
     skip_missing: bool = False
-    pixel_origin: int = 0
+    pixel_origin: Literal[0, 1] = 0
     exif_rotation: bool = True
     max_boxes: int = 100_000
 
@@ -81,7 +83,8 @@ def make_records(entries: Sequence[Entry], where: str, options: ReadOptions) -> 
         size = header.displayed if rotate else header.stored
         assert entry.image is not None
         read = functools.partial(read_image, entry.image, rotate)
-        records.append(Record(entry.name, size, _sound_boxes(entry, size, oddities), read))
+        truth = _sound_boxes(entry, size, oddities)
+        records.append(Record(entry.name, size, truth, read, header.digest))
     oddities.report(where)
     return records
 
@@ -145,13 +148,12 @@ def _sound_boxes(entry: Entry, size: tuple[int, int], oddities: Oddities) -> Ins
     boxes = truth.boxes.clip(0, np.array(size[::-1] * 2, np.float32))
     solid = (boxes[:, 2:] > boxes[:, :2]).all(1)
     first = np.zeros_like(solid)
-    first[np.unique(np.column_stack([truth.boxes, truth.labels]), axis=0, return_index=True)[1]] = (
-        True
-    )
-    for kind, rows in {
+    rows = np.column_stack([truth.boxes, truth.labels])
+    first[np.unique(rows, axis=0, return_index=True)[1]] = True
+    for kind, chosen in {
         "boxes clipped to their image": solid & (boxes != truth.boxes).any(1),
         "boxes dropped for having no area": ~solid,
         "boxes dropped as repeats": solid & ~first,
     }.items():
-        oddities[kind] += [entry.name] * rows.sum()
+        oddities[kind] += [entry.name] * chosen.sum()
     return truth.replace(boxes=boxes).take(solid & first)

@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
 from ml_collections import ConfigDict
 
 from jaxdet.data.dataset import Dataset, Source
@@ -62,7 +64,12 @@ def open_dataset(
     `options` are the fields `skip_missing`, `pixel_origin`, `exif_rotation` and `max_boxes` of
     `config.data`.
     """
-    source = open_source(path, ReadOptions(**options))
+    try:
+        checked = pydantic.TypeAdapter(ReadOptions).validate_python(options)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"open_dataset: {fault['loc'][0]}: {fault['msg']}.") from None
+    source = open_source(path, checked)
     return Dataset(source.splits[_find(source, split)](), source.class_names)
 
 
@@ -104,41 +111,36 @@ class Splits:
                 "as '%s' (data.holdout).",
                 len(held), len(held) + len(dataset), self.train_name, HOLDOUT,
             )  # fmt: skip
-        for name in set(self.eval_names) - {HOLDOUT, self.train_name}:
-            if shared := self._shared(name):
-                log.warning(
-                    "Images in both '%s' and '%s': %d (%s)",
-                    self.train_name,
-                    name,
-                    len(shared),
-                    first_few(shared, 3),
-                )
+        for name in self.eval_names:
+            self._warn_if_trained_on(name)
         if not dataset.box_counts().any():
             raise UserError(f"The split '{self.train_name}' has no labelled object to train on.")
         return dataset
 
     def for_scoring(self, name: str, class_names: Sequence[str]) -> Dataset:
         """A split, with its classes numbered as a model's are."""
-        dataset = self._hold_out()[0] if name == HOLDOUT else self._read(_find(self._source, name))
-        if not dataset.box_counts().any():
-            raise UserError(f"The split '{name}' has no labels, so it cannot be scored.")
-        if tuple(class_names) != dataset.class_names:
-            if unknown := sorted(set(dataset.class_names) - set(class_names)):
-                log.warning("Classes that the model lacks, left unscored: %s", first_few(unknown))
-            dataset = dataset.with_classes(class_names)
-        if all(record.truth.ignored().all() for record in dataset.records):
-            raise UserError(
-                f"The split '{name}' has nothing to score: its objects are all marked difficult, "
-                f"or are not of the model's classes ({first_few(class_names)})."
-            )
-        return dataset
+        return self._split(name).for_scoring(class_names, f"The split '{name}'")
+
+    def _warn_if_trained_on(self, name: str) -> None:
+        if name not in (HOLDOUT, self.train_name) and (shared := self._shared(name)):
+            counted = f"{len(shared)} ({first_few(shared, 3)})"
+            log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
+
+    def fingerprint(self) -> str:
+        """Of which images are trained on and which are scored. Labels may change under it."""
+        splits = map(self._split, (self.train_name, *self.eval_names))
+        listing = [sorted((record.name, record.size) for record in s.records) for s in splits]
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
+
+    def _split(self, name: str) -> Dataset:
+        return self._hold_out()[0] if name == HOLDOUT else self._read(_find(self._source, name))
 
     def _read_split(self, name: str) -> Dataset:
         return Dataset(self._source.splits[name](), self.class_names)
 
     def _shared(self, name: str) -> list[str]:
-        trained = {record.name for record in self._read(self.train_name).records}
-        return [record.name for record in self._read(name).records if record.name in trained]
+        trained = {record.digest or record.name for record in self._read(self.train_name).records}
+        return [r.name for r in self._split(name).records if (r.digest or r.name) in trained]
 
     def _hold_out(self) -> tuple[Dataset, Dataset]:
         """The held-out share, and the rest. The draw goes by name, not by file order."""

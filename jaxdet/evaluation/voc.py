@@ -14,11 +14,8 @@ def _judge(truth: Instances, found: Instances, iou_threshold: float) -> np.ndarr
     verdicts = np.full(len(found.labels), _FALSE)
     if len(truth.labels) == 0:
         return verdicts
-    objects, taken, difficult = (
-        truth.boxes.astype(np.float64),
-        np.zeros_like(truth.valid),
-        truth.ignored(),
-    )
+    objects, difficult = truth.boxes.astype(np.float64), truth.ignored()
+    taken = np.zeros(len(objects), bool)
     areas = (objects[:, 2:] - objects[:, :2]).prod(1)
     for row in np.argsort(-found.scores, kind="stable"):
         box = found.boxes[row].astype(np.float64)
@@ -66,10 +63,8 @@ def voc_scores(
     )
     order = np.argsort(-np.concatenate([found.scores for found in detections]), kind="stable")
     order = order[verdicts[order] != _DROPPED]
-    hits, labels = (
-        verdicts[order] == _TRUE,
-        np.concatenate([found.labels for found in detections])[order],
-    )
+    hits = verdicts[order] == _TRUE
+    labels = np.concatenate([found.labels for found in detections])[order]
     objects = np.bincount(
         np.concatenate([truth.labels[~truth.ignored()] for truth in truths]),
         minlength=len(class_names),

@@ -6,7 +6,7 @@ Their rows come in the anchors' order: map, row, column, then shape within the c
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from jaxdet.nets.layers import (
     Style,
 )
 from jaxdet.parts import Count, Natural, Parts
+
+KernelSize = Literal[1, 3, 5, 7]
 
 
 class Branch(NamedTuple):
@@ -69,7 +71,7 @@ class PlainHead(Head):
     """SSD's head: one convolution per map and branch."""
 
     _: dataclasses.KW_ONLY
-    kernel_size: Count = 3
+    kernel_size: KernelSize = 3
 
     @nn.compact
     def predict(self, maps: list[Image], train: bool) -> list[list[Image]]:
@@ -103,7 +105,7 @@ class SharedHead(Head):
     _: dataclasses.KW_ONLY
     channels: Count = 256
     depth: Natural = 4
-    kernel_size: Count = 3  # Of the last convolution.
+    kernel_size: KernelSize = 3  # Of the last convolution.
     one_tower: bool = False  # True: boxes and classes branch only at the last convolution.
     separable: bool = False
     norm: bool = True

@@ -69,7 +69,7 @@ def _locate(source: str) -> tuple[Path, Path]:
     # A mistyped path must not turn into a request.
     if (
         path.suffix in (".safetensors", ".pth", ".pt", ".bin")
-        or path.exists()
+        or (path.parent.is_dir() and path.parent.name != "timm")
         or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
     ):
         raise UserError(

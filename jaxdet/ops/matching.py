@@ -128,10 +128,11 @@ def top_k_match(
     *,
     k: Count = 8,
 ) -> Int[Array, "n"]:
-    """Each row claims the anchors of its `k` highest DIoUs; a contested one goes to the higher.
+    """Each row claims the anchors of its `k` highest DIoUs, ties included.
 
-    So every object has about as many positives, however well the anchors suit its size. DIoU tells
-    apart the anchors that hold all of a small box, which plain IoU ties.
+    So every object has about as many positives, however well the anchors suit its size. A contested
+    anchor goes to the higher DIoU. DIoU tells apart the anchors that hold all of a small box, which
+    plain IoU ties.
     """
 
     def claims(rows: Array, anchors: Array) -> Array:

@@ -30,13 +30,13 @@ def nms(
     Works through the sorted boxes a tile at a time, so it takes few sequential steps however many
     boxes stay.
     """
+    if boxes.shape != (*scores.shape, 4):
+        raise ValueError(f"nms takes boxes [n, 4] and scores [n]: {boxes.shape}, {scores.shape}.")
     kept = jnp.zeros(max_output, jnp.int32)
     if len(boxes) == 0:
         return kept, jnp.zeros(max_output, bool)
-    boxes, tile = (
-        boxes.astype(jnp.float32),
-        min(_TILE, len(boxes)),
-    )  # Half-precision areas overflow.
+    boxes = boxes.astype(jnp.float32)  # Half-precision areas overflow.
+    tile = min(_TILE, len(boxes))
     eligible = ~jnp.isnan(scores) if valid is None else valid & ~jnp.isnan(scores)
     order = jnp.pad(jnp.lexsort((-scores, ~eligible)), (0, -len(boxes) % tile))
     candidates, within, slots = eligible.sum(), jnp.arange(tile), jnp.arange(max_output)
@@ -44,13 +44,9 @@ def nms(
     def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         start, kept, count = state
         index = lax.dynamic_slice_in_dim(order, start, tile)
-        beaten = (pairwise_iou(boxes[kept], boxes[index]) > iou_threshold) & (slots < count)[
-            :, None
-        ]
-        entrants = (start + within < candidates) & ~beaten.any(0)
-        beats = (pairwise_iou(boxes[index], boxes[index]) > iou_threshold) & (
-            within[:, None] < within
-        )
+        beaten = pairwise_iou(boxes[kept], boxes[index]) > iou_threshold
+        entrants = (start + within < candidates) & ~(beaten & (slots < count)[:, None]).any(0)
+        beats = jnp.triu(pairwise_iou(boxes[index], boxes[index]) > iou_threshold, 1)
         # A box stays if no earlier one that stays beats it. Pass k settles at least the first k
         # boxes, and the greedy result is the only fixed point.
         stay, _ = lax.while_loop(

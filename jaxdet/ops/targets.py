@@ -30,8 +30,8 @@ def assign_targets(
 ) -> Targets:
     """Match anchors to objects, whose `weights` default to 1.
 
-    An ignore region matches nothing, and excuses from being negative the anchors that have
-    `ignore_coverage` or more of their area in it.
+    An ignore region matches nothing. It excuses from being negative the anchors that it would have
+    matched, and those that have `ignore_coverage` or more of their area in it.
     """
     if len(truth.boxes) == 0:  # An empty array cannot be indexed.
         truth, weights = jax.tree.map(
@@ -41,10 +41,10 @@ def assign_targets(
         match = matcher(truth.boxes, anchors, truth.valid)
     else:
         match = matcher(truth.boxes, anchors, truth.valid & ~truth.ignore)
-        covered = best_pairs(truth.boxes, anchors, truth.valid & truth.ignore, pairwise_coverage)
-        match = jnp.where(
-            (match == NEGATIVE) & (covered.of_anchor >= ignore_coverage), IGNORED, match
-        )
+        regions = truth.valid & truth.ignore
+        covered = best_pairs(truth.boxes, anchors, regions, pairwise_coverage).of_anchor
+        excused = (covered >= ignore_coverage) | (matcher(truth.boxes, anchors, regions) >= 0)
+        match = jnp.where((match == NEGATIVE) & excused, IGNORED, match)
     positive, row = match >= 0, jnp.maximum(match, 0)
     box_weights = jnp.where(positive, 1.0 if weights is None else jnp.asarray(weights)[row], 0.0)
     return Targets(

@@ -68,8 +68,12 @@ def _reader(workdir: Workdir) -> Iterator[ocp.CheckpointManager]:
     except UserError:
         raise
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
-        cause = str(error).partition("\n")[0][:200]
-        raise UserError(f"Cannot read a checkpoint in {workdir.checkpoints}: {cause}") from error
+        steps = ", ".join(map(str, saved_steps(workdir)))
+        raise UserError(
+            f"Cannot read a checkpoint in {workdir.checkpoints} ({type(error).__name__}): it is "
+            f"damaged.\nThe steps there are {steps}. Choose another with --checkpoint, or move the "
+            "damaged one away to resume from the one before."
+        ) from error
 
 
 def _restore(manager: ocp.CheckpointManager, step: int, items: dict[str, Any]) -> Any:
@@ -109,11 +113,11 @@ def read_variables(
         )
     with _reader(workdir) as manager:
         named = {"best": manager.best_step() or steps[-1], "latest": steps[-1]}
-        step, item = (
-            int(named.get(str(checkpoint), checkpoint)),
-            "average" if averaged else "variables",
-        )
-        return step, _restore(manager, step, {item: manager.item_metadata(step)[item].tree})[item]
+        step = int(named.get(str(checkpoint), checkpoint))
+        item, stored = "average" if averaged else "variables", manager.item_metadata(step)
+        if averaged and "average" not in stored.keys():  # noqa: SIM118  (It is not a dictionary.)
+            raise UserError(f"train.ema: {workdir.path} was trained without a moving average.")
+        return step, _restore(manager, step, {item: stored[item].tree})[item]
 
 
 def shapes(variables: Variables) -> dict[str, tuple[int, ...]]:

@@ -32,10 +32,14 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
     dataset = splits.for_training()
     scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
     config = start.resolve(config, dataset, splits.eval_names)
+    config.data.fingerprint = splits.fingerprint()
     steps, done = config.train.steps, max(checkpoints.saved_steps(workdir), default=0)
     if done:
         workdir.check_resumable(config)
     if done >= steps:
+        with workdir.claim():
+            config.train.steps = workdir.read_config()["train"]["steps"]
+            workdir.write_config(config)  # The dataset may have moved.
         log.info("%s has finished, at step %d. To train on, raise train.steps.", workdir.path, done)
         return
 

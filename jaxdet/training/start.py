@@ -30,6 +30,11 @@ def resolve(config: ConfigDict, dataset: Dataset, eval_splits: tuple[str, ...]) 
     """A copy of a config, with all that it leaves to the data filled in."""
     config = complete(config)
     data, train = config.data, config.train
+    if data.class_names not in ((), dataset.class_names):
+        raise UserError(
+            f"data.class_names is not the dataset's list: {first_few(dataset.class_names)}."
+            "\nLeave it empty; it is filled in from the data."
+        )
     data.class_names, data.eval_splits = dataset.class_names, eval_splits
     data.path = data.path and os.path.abspath(os.path.expanduser(data.path))
     if not data.size:

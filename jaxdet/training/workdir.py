@@ -12,8 +12,9 @@ import filelock
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet.config import as_plain
+from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError
+from jaxdet.parts import watch_imports
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 # Fields that may change in the middle of a run.
 _HARMLESS = (
     *("train.steps", "train.epochs", "train.min_steps"),
-    *("train.log_every", "train.checkpoint_every", "train.keep", "train.keep_every"),
+    *("train.log_every", "train.checkpoint_every", "train.keep"),
     *("data.path", "data.workers", "data.cache_mb", "data.max_boxes", "data.skip_missing"),
     *("eval.every", "eval.batch_size", "eval.drawn", "init.backbone", "init.checkpoint"),
 )
@@ -71,21 +72,27 @@ class Workdir:
 
     def check_resumable(self, config: ConfigDict) -> None:
         """Say what has changed since the run began, and refuse what would make it another run."""
-        old, new = (
-            traverse_util.flatten_dict(as_plain(c), sep=".") for c in (self.read_config(), config)
-        )
+        stored: Any = self.read_config()
+        with watch_imports() as named:
+            complete(config)
+        # Fields newer than the run take their defaults. Code that only the old config names is
+        # not imported; that difference then shows below.
+        with watch_imports(allowed=named), contextlib.suppress(UserError):
+            stored = complete(stored)
+        old, new = (traverse_util.flatten_dict(as_plain(c), sep=".") for c in (stored, config))
         changes = {
             field: f"{field} was {old.get(field)!r} and is now {new.get(field)!r}"
             for field in {**old, **new}
             if old.get(field) != new.get(field)
         }
+        if "data.fingerprint" in changes:
+            changes["data.fingerprint"] = "the images to train on, or to score, are not the same"
         if harmful := [text for field, text in changes.items() if field not in _HARMLESS]:
+            listing = "".join(f"  {text}\n" for text in harmful[:4])
             raise UserError(
-                f"{self.path} holds a run with another config:\n  "
-                + "\n  ".join(harmful[:4])
-                + "\n"
-                f"Choose a new --workdir. To start it from these weights, "
-                f"add --config.init.checkpoint={self.path}."
+                f"{self.path} holds a run with another config:\n{listing}"
+                "To resume, set those back. For a new run, choose another --workdir; "
+                f"--config.init.checkpoint={self.path} starts it from these weights."
             )
         for text in changes.values():
             log.info("%s.", text)

@@ -7,7 +7,7 @@ import pytest
 import jaxdet
 from jaxdet.data.images import read_image
 from tests.references import GOLDEN
-from tests.samples import TINY_SSD, contents, flags, plain_iou, run, write
+from tests.samples import TINY_SSD, contents, flags, plain_iou, run, write, write_voc
 
 TRAINED = GOLDEN / "workdirs/v1/run"
 WORKDIR = f"--workdir={TRAINED}"
@@ -76,6 +76,29 @@ def test_predict_replaces_no_picture_but_its_own(output, tmp_path):
     assert (status, "would replace" in errors, contents(tmp_path)) == (2, True, before)
 
 
+def test_an_earlier_prediction_does_not_unlock_the_other_files_of_a_folder(tmp_path):
+    for path in ("one.png", "two.png", "photos/two.png"):
+        write(tmp_path / path, np.zeros((9, 9, 3), np.uint8))
+    statuses = [
+        run("predict", WORKDIR, f"--input={tmp_path / name}", f"--output={tmp_path}/photos")[0]
+        for name in ("one.png", "one.png", "two.png")
+    ]
+    assert statuses == [0, 0, 2]
+
+
+def test_only_the_runs_own_holdout_is_scored(blocks, tmp_path):
+    data = write_voc(tmp_path / "data", [("train", 8)])
+    workdir = f"--workdir={tmp_path}/run"
+    assert run("--config=ssd", workdir, f"--config.data.path={data}", *flags(TINY_SSD))[0] == 0
+    assert "'holdout', 1 images" in run("eval", workdir)[1]
+    other = write_voc(tmp_path / "other", [("train", 9)])
+    assert "held out no such" in run("eval", workdir, f"--config.data.path={other}")[2]
+    assert (
+        "held out no such"
+        in run("eval", WORKDIR, f"--config.data.path={blocks}", "--split=holdout")[2]
+    )
+
+
 def test_predict_refuses_arrays_that_are_not_images():
     model = jaxdet.load(TRAINED)
     assert model.predict([]) == []
@@ -94,6 +117,10 @@ def test_predict_refuses_arrays_that_are_not_images():
         ("--config.data.eval_splits=test", "no split 'test'"),
         ("--config.train.stepz=3", "Did you mean 'steps'"),
         ("--config.train.steps=many", "integer"),
+        ("--config.train.steps", "needs a number"),
+        ("--config.data.class_names=red", "filled in from the data"),
+        ("--config.model.head.kernel_size=2", "1, 3, 5 or 7"),
+        ("--config.model.features=c4,c3", "finest first"),
         ("--config.model.features=c9", "no feature map 'c9'"),
         ("--config.init.backbone=no.safetensors", "no weights at"),
         ("--config.init.checkpoint=nowhere", "init.checkpoint"),
@@ -117,6 +144,7 @@ def test_a_mistake_is_a_short_error_and_writes_nothing(argument, message, blocks
     [
         (["evl"], "Did you mean 'eval'"),
         (["eval", "--workdir=nowhere"], "is not a folder"),
+        (["eval", WORKDIR, f"--json={TRAINED}/config.json"], "run's own files"),
         (["eval", WORKDIR], "blocks does not exist"),
         (["eval", WORKDIR, "--checkpoint=7"], "Choose from: best, latest, 200"),
         (["predict", WORKDIR, "--input=nowhere", "--output=out"], "does not exist"),

@@ -48,3 +48,10 @@ def test_classes_match_by_name(blocks, caplog):
     assert "left unscored: blue" in caplog.text
     with pytest.raises(UserError, match="nothing to score"):
         splits.for_scoring("val", ("green",))
+
+
+def test_a_copy_of_a_training_image_is_counted(tmp_path, caplog):
+    images = write_voc(tmp_path) / "JPEGImages"
+    write(images / "val1.png", (images / "train4.png").read_bytes())
+    Splits(tiny_ssd(tmp_path)).for_training()
+    assert "Images in both 'train' and 'val': 1 (JPEGImages/val1.png)" in caplog.text

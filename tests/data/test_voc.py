@@ -72,6 +72,7 @@ def test_other_spellings_read_the_same(form, tmp_path):
 
 
 STOP = {
+    "is empty": " ",
     "not sound XML.*line 3": CLEAN.replace("</name>", "", 1),
     "save it as UTF-8": CLEAN.replace("dog", "chèvre").encode("cp1252"),
     "object 1: <bndbox/xmin> is '5,5'": CLEAN.replace(">5<", ">5,5<"),
@@ -201,6 +202,8 @@ def test_split_lists(form, tmp_path):
         ("{}/labels/a.xml", "{}/images/a.png"),
         ("xmls/{}/a.xml", "images/{}/a.png"),
         ("{}/a.png.xml", "{}/a.png"),
+        ("{}_labels/a.xml", "{}_images/a.png"),
+        ("{}2017/a.xml", "{}2017/a.png"),
     ],
 )
 def test_split_folders_with_the_same_stems(xml, image, tmp_path):
@@ -228,6 +231,36 @@ def test_two_years_together(tmp_path):
         for i in range(n)
     ]
     assert len(open_dataset(tmp_path, "VOC2007/trainval")) == 2
+
+
+def test_a_missing_image_is_not_taken_from_another_split(tmp_path):
+    for path, content in {"train/0.xml": CLEAN, "val/0.xml": CLEAN, "val/0.png": PICTURE}.items():
+        write(tmp_path / path, content)
+    with pytest.raises(UserError, match=r"no image for .*train/0\.xml"):
+        open_dataset(tmp_path)
+
+
+def test_a_list_may_name_sub_folders(tmp_path):
+    for camera, row in zip(("cam1", "cam2"), OBJECTS, strict=True):
+        write(tmp_path / f"Annotations/{camera}/0.xml", voc_xml([row]))
+        write(tmp_path / f"JPEGImages/{camera}/0.png", PICTURE)
+    write(tmp_path / "ImageSets/Main/train.txt", "cam2/0\ncam1\\0.png")
+    write(tmp_path / "ImageSets/Main/val.txt", "cam3/0")
+    assert described(open_dataset(tmp_path)) == [OBJECTS[1:], OBJECTS[:1]]
+    with pytest.raises(UserError, match="no image for cam3/0"):
+        open_dataset(tmp_path, "val")
+
+
+def test_a_turned_tiff_has_one_frame(tmp_path):
+    data = encoded(Image.fromarray(PICTURE), "TIFF", tiffinfo={0x0112: 6})
+    dataset = one_image(tmp_path, voc_xml(OBJECTS[:1], None), data, "a.tif")
+    assert dataset[0].image.shape[:2] == dataset.records[0].size == (80, 60)
+
+
+@pytest.mark.parametrize("options", [dict(skip_mising=True), dict(pixel_origin=7)])
+def test_wrong_options(options, tmp_path):
+    with pytest.raises(UserError, match=next(iter(options))):
+        one_image(tmp_path, **options)
 
 
 def test_two_images_with_one_stem(tmp_path):

@@ -164,6 +164,12 @@ def test_an_ignore_region_is_neither_object_nor_background():
     assert targets.labels[0].tolist() == [3, -1, -1, -1]
 
 
+def test_a_small_ignore_region_excuses_the_anchor_that_it_would_match():
+    anchors = np.array([[0, 0, 32, 32], [32, 0, 64, 32]], np.float32)
+    truth = Instances.of([[40, 8, 50, 18]], [0], ignore=np.array([True]))
+    assert ops.assign_targets(anchors, truth).match.tolist() == [-1, -2]
+
+
 def test_memory_does_not_follow_boxes_times_anchors():
     shapes = np.zeros((512, 4), np.float32), np.zeros((243_000, 4), np.float32), np.ones(512, bool)
     assert argmax.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 100 * 2**20

@@ -14,7 +14,7 @@ from jaxdet.inference import Model
 from jaxdet.training import start
 from jaxdet.training.workdir import Workdir
 from tests.references import real_data
-from tests.samples import contents, tiny_ssd
+from tests.samples import contents, tiny_ssd, write_voc
 
 
 def rows(workdir):
@@ -98,7 +98,7 @@ def test_a_diverged_state_is_never_saved(blocks, tmp_path):
         )
 
 
-def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, caplog):
+def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, tmp_path_factory, caplog):
     caplog.set_level("INFO", "jaxdet")
     jaxdet.train(tiny_ssd(blocks), tmp_path)
     before = contents(tmp_path)
@@ -106,6 +106,11 @@ def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, caplog):
     assert "has finished" in caplog.text
     with pytest.raises(UserError, match=r"(?s)seed was 0 and is now 1.*init\.checkpoint"):
         jaxdet.train(tiny_ssd(blocks, seed=1, train__steps=8), tmp_path)
+    with pytest.raises(UserError, match="keep_every was 0"):  # A new period deletes checkpoints.
+        jaxdet.train(tiny_ssd(blocks, train__keep_every=3), tmp_path)
+    other = write_voc(tmp_path_factory.mktemp("other"), [("train", 5), ("val", 3)])
+    with pytest.raises(UserError, match="are not the same"):
+        jaxdet.train(tiny_ssd(other), tmp_path)
     with Workdir(tmp_path).claim(), pytest.raises(UserError, match="Another process"):
         jaxdet.train(tiny_ssd(blocks, train__steps=8), tmp_path)
     assert contents(tmp_path) == before

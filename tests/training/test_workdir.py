@@ -46,6 +46,13 @@ def test_every_released_format_opens_and_resumes(version, blocks, tmp_path):
     assert json.loads(metrics.splitlines()[-1])["train/AP50"] > 0.9
 
 
+def test_a_run_older_than_a_field_resumes(workdir, blocks):
+    edit(workdir, lambda fields: fields["model"]["nms"].pop("soft_sigma"))
+    config = jaxdet.load(workdir).config
+    config.data.path = str(blocks)
+    assert jaxdet.train(config, workdir).config.data.path == str(blocks)
+
+
 def test_a_newer_format_is_refused(workdir):
     edit(workdir, lambda fields: fields.update(format_version=99))
     with pytest.raises(UserError, match="format 99"):

@@ -7,27 +7,22 @@ both, everything is `train`.
 import collections
 import functools
 import math
-import os
-from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-import webencodings
 
 from jaxdet.data.dataset import Record, Source
 from jaxdet.data.images import SUFFIXES, files_under
+from jaxdet.data.layout import Index, read_lines
 from jaxdet.data.records import Entry, Oddities, ReadOptions, make_records
 from jaxdet.errors import UserError
 from jaxdet.structs import Instances
 
-_SPLIT_FOLDERS = {"train", "training", "trainval", "val", "valid", "validation", "test", "testing"}
 _MASK_FOLDERS = {"SegmentationClass", "SegmentationObject", "SegmentationClassAug"}
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 _MAX_DEPTH = 100
-
-ByStem = dict[str, list[Path]]
 
 
 class _Annotation(NamedTuple):
@@ -38,140 +33,93 @@ class _Annotation(NamedTuple):
 
 
 class _Item(NamedTuple):
-    """An image of a split. `home` is the folder that its files are looked for nearest to."""
+    """An image of a split. Paths are relative to the root; None is a file that is absent."""
 
-    stem: str
-    home: Path
+    name: str
+    image: Path | None
     xml: Path | None
 
 
 def read(root: Path, options: ReadOptions) -> Source:
-    files = [path for path in files_under(root) if path.parent.name not in _MASK_FOLDERS]
-    images = _by_stem([path for path in files if path.suffix.lower() in SUFFIXES])
-    parsed = {path: _parse(path) for path in files if path.suffix.lower() == ".xml"}
+    files = [p.relative_to(root) for p in files_under(root) if p.parent.name not in _MASK_FOLDERS]
+    parsed = {path: _parse(root / path) for path in files if path.suffix.lower() == ".xml"}
     annotations = {path: annotation for path, annotation in parsed.items() if annotation}
     if not annotations:
         raise UserError(
             f"data.path: there is no Pascal VOC annotation under {root}.\n"
             "Give the folder that holds both the XML files and the images."
         )
-    xmls = _by_stem(list(annotations))
-    splits = _listed_splits(root, files, xmls) or _folder_splits(root, xmls, images)
-    used = {item.xml for items in splits.values() for item in items if item.xml}
-    class_names = tuple(sorted({name for xml in used for name in annotations[xml].names}))
+    images, xmls = Index(p for p in files if p.suffix.lower() in SUFFIXES), Index(annotations)
+    oddities = Oddities()
+    splits = _listed_splits(root, files, xmls, images) or _folder_splits(xmls, images, oddities)
+    items = [item for split in splits.values() for item in split]
+    unused = images.keys.keys() - {item.image for item in items}
+    oddities["images in no split, or with no XML file, left out"] = sorted(map(str, unused))
+    oddities.report(str(root))
+    class_names = tuple(
+        sorted({name for item in items if item.xml for name in annotations[item.xml].names})
+    )
     labels = {name: label for label, name in enumerate(class_names)}
 
-    oddities = Oddities()
-    listed = {item.stem for items in splits.values() for item in items}
-    oddities["images in no split, or with no XML file, left out"] = sorted(images.keys() - listed)
-    oddities.report(str(root))
-
     def entry(item: _Item) -> Entry:
-        image = _nearest(images.get(item.stem, []), item.home)
         size, names, corners, difficult = annotations[item.xml] if item.xml else (None, [], [], [])
         boxes = np.reshape(corners, (-1, 4))
         # An `xmin` of 0 in a file that counts from 1 is the edge, not a box past it.
         boxes[:, :2] -= np.clip(boxes[:, :2], 0, options.pixel_origin)
-        truth = Instances.of(
-            boxes, [labels[name] for name in names], ignore=np.array(difficult, bool)
-        )
-        name = image.relative_to(root).as_posix() if image else item.stem
-        return Entry(name, image, item.xml, size, truth)
+        truth = Instances.of(boxes, [labels[n] for n in names], ignore=np.array(difficult, bool))
+        name = item.image.as_posix() if item.image else item.name
+        image, xml = (root / path if path else None for path in (item.image, item.xml))
+        return Entry(name, image, xml, size, truth)
 
     def records(split: str) -> list[Record]:
-        return make_records(
-            [entry(item) for item in splits[split]], f"{root}, split {split}", options
-        )
+        return make_records([*map(entry, splits[split])], f"{root}, split {split}", options)
 
     return Source(class_names, {split: functools.partial(records, split) for split in splits})
 
 
-def _by_stem(paths: Sequence[Path]) -> ByStem:
-    groups = collections.defaultdict(list)
-    for path in paths:
-        stem = Path(path.stem)  # Some tools name the annotation of `a.jpg` `a.jpg.xml`.
-        doubled = path.suffix.lower() == ".xml" and stem.suffix.lower() in SUFFIXES
-        groups[stem.stem if doubled else path.stem].append(path)
-    return dict(groups)
-
-
-def _nearest(paths: Sequence[Path], home: Path) -> Path | None:
-    """Of files with one stem, the one whose folders have the most in common with `home`."""
-    if len(paths) < 2:
-        return paths[0] if paths else None
-
-    def kinship(path: Path) -> tuple[int, int, bool]:
-        shared = len(os.path.commonpath([path.parent, home]))
-        return (
-            shared,
-            len(set(path.parent.parts) & set(home.parts)),
-            path.parent.name == "JPEGImages",
-        )
-
-    *_, second, first = sorted(paths, key=kinship)
-    if kinship(first) == kinship(second):
-        raise UserError(
-            f"{second} and {first} have one stem, so either could be meant. Remove one."
-        )
-    return first
-
-
-def _listed_splits(root: Path, files: Sequence[Path], xmls: ByStem) -> dict[str, list[_Item]]:
+def _listed_splits(
+    root: Path, files: list[Path], xmls: Index, images: Index
+) -> dict[str, list[_Item]]:
     """Where several years lie side by side, `test` joins them and `VOC2007/test` is one's own."""
     splits: dict[str, list[_Item]] = collections.defaultdict(list)
-    lists = [path for path in files if path.match("ImageSets/Main/*.txt")] or [
-        path for path in files if path.match("ImageSets/*.txt")
-    ]
+    lists = [path for path in files if path.match("ImageSets/Main/*.txt")]
+    lists = lists or [path for path in files if path.match("ImageSets/*.txt")]
     homes = {path: next(p for p in path.parents if p.name == "ImageSets").parent for path in lists}
     for path, home in homes.items():
-        lines = _lines(path)
-        if all(line.split()[1:] in (["1"], ["0"], ["-1"]) for line in lines) and (
-            "_" in path.stem or not lines
-        ):
+        lines = read_lines(root / path)
+        flagged = all(line.split()[1:] in (["1"], ["0"], ["-1"]) for line in lines)
+        if not lines or (flagged and "_" in path.stem):
             continue  # Such as `dog_train.txt`: which images show one class.
-        items = []
-        for stem in dict.fromkeys(map(_stem, lines)):
-            xml = _nearest([xml for xml in xmls.get(stem, []) if xml.is_relative_to(home)], home)
-            items.append(_Item(stem, xml.parent if xml else home, xml))
-        splits[path.stem] += items
+        items = {}
+        for line in lines:
+            xml = xmls.listed(line, home)
+            image = images.partner(xml, xmls) if xml else images.listed(line, home)
+            items[xml or image or line] = _Item(line, image, xml)
+        splits[path.stem] += items.values()
         if len(set(homes.values())) > 1:
-            splits[(home.relative_to(root) / path.stem).as_posix()] = items
+            splits[(home / path.stem).as_posix()] = list(items.values())
     return dict(splits)
 
 
-def _folder_splits(root: Path, xmls: ByStem, images: ByStem) -> dict[str, list[_Item]]:
-    splits = collections.defaultdict(list)
-    for stem, paths in xmls.items():
-        for xml in paths:
-            image = _nearest(images.get(stem, []), xml.parent) or xml
-            folders = [*xml.relative_to(root).parent.parts, *image.relative_to(root).parent.parts]
-            split = next(
-                (name.lower() for name in folders if name.lower() in _SPLIT_FOLDERS), "train"
-            )
-            splits[split].append(_Item(stem, xml.parent, xml))
-    return dict(splits)
-
-
-def _lines(path: Path) -> list[str]:
-    try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8."
-        ) from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
-
-
-def _stem(line: str) -> str:
-    """A list may give stems, file names, or paths of any machine."""
-    path = PureWindowsPath(line)
-    return path.stem if path.suffix.lower() in (*SUFFIXES, ".xml") else path.name
+def _folder_splits(xmls: Index, images: Index, oddities: Oddities) -> dict[str, list[_Item]]:
+    splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
+    for xml, key in xmls.keys.items():
+        image = images.partner(xml, xmls)
+        split = key.split() or (images.keys[image].split() if image else None)
+        splits[split].append(_Item(xml.as_posix(), image, xml))
+    if loose := splits.pop(None, []):
+        if splits:
+            oddities["annotations in no split's folder, taken as train"] = [i.name for i in loose]
+        splits["train"] += loose
+    return {str(split): items for split, items in splits.items()}
 
 
 def _parse(path: Path) -> _Annotation | None:
     """None for an XML file of another kind."""
+    if not (data := path.read_bytes().lstrip()):
+        raise UserError(f"{path} is empty. Restore it, or remove it.")
     try:
-        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        root = ElementTree.fromstring(data)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(
             f"{path} is not sound XML: {error}.\nMend it there, and save it as UTF-8."

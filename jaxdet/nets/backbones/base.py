@@ -41,6 +41,9 @@ class Backbone(nn.Module):
         for level in range(1, 6):
             maps |= self.stage(level, x, train)
             if maps.keys() >= set(names):
+                strides = [maps[name].stride for name in names]
+                if strides != sorted(strides):
+                    raise UserError(f"Name the feature maps {', '.join(names)} finest first.")
                 return [maps[name] for name in names]
             x = list(maps.values())[-1].values if maps else x
         unknown = next(name for name in names if name not in maps)

@@ -14,7 +14,7 @@ class Small(Backbone):
 
     _: dataclasses.KW_ONLY
     widths: tuple[Count, Count, Count, Count] = (16, 32, 64, 96)  # Of c2 to c5.
-    depths: tuple[Natural, Natural, Natural, Natural] = (0, 1, 2, 2)  # Residual convolutions.
+    depths: tuple[Natural, Natural, Natural, Natural] = (0, 1, 1, 1)  # Residual convolutions.
 
     @nn.compact
     def stage(self, level: int, x: Image, train: bool) -> dict[str, FeatureMap]:
