@@ -28,10 +28,11 @@ def small(config: ConfigDict) -> None:
     model.nms = dict(iou_threshold=0.6)
     model.vote_iou = 0.6
     config.data.augment = (
-        dict(name="scale_jitter", shift=0.05, min_visible=0.5),
+        dict(name="scale_jitter", scales=(0.85, 1.18), shift=0.05, min_visible=0.5),
         dict(name="flip"),
         dict(name="color_jitter"),
     )
+    config.train.ema = 0.99
     config.optimizer.update(name="muon", learning_rate=0.02, weight_decay=0.02)
 
 
