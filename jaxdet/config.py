@@ -37,9 +37,7 @@ PathText = Annotated[
 class DataSettings(Settings):
     path: PathText = ""  # Empty: the built-in generated set.
     train_split: str = "train"
-    eval_splits: Annotated[
-        tuple[str, ...], OneOrMany
-    ] = ()  # Empty: the dataset's validation split.
+    eval_splits: Annotated[tuple[str, ...], OneOrMany] = ()  # Empty: the validation split.
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1  # Held out if it has none.
     size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
