@@ -64,7 +64,8 @@ def test_decoding_keeps_to_the_unpadded_image():
     outputs = Outputs(np.zeros((1, 2, 4)), np.array([[[-9.0, 2], [-9, 3]]]), anchors)
     found = detectors.build(tiny_ssd(), 2).decode(outputs, np.array([[48, 40]])).take(0)
     found = found.take(found.valid)
-    assert (found.boxes.tolist(), found.labels.tolist()) == ([[30, 10, 40, 30]], [1])
+    assert found.labels.tolist() == [1]
+    np.testing.assert_allclose(found.boxes, [[30, 10, 40, 30]], atol=1e-4)  # Voting rounds.
 
 
 SETTINGS = {
