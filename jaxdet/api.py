@@ -2,13 +2,12 @@
 
 import os
 
-import jax
 from ml_collections import ConfigDict
 
 from jaxdet.config import complete
 from jaxdet.config_files import Overrides, load_config, override
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import Model, blank_images
+from jaxdet.inference import Model, abstract_variables
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
@@ -57,7 +56,7 @@ def load(
     resolved = override(stored, overrides or {})
     step, variables = read_variables(folder, checkpoint, averaged=resolved.train.ema > 0)
     model = Model(resolved, variables, step)
-    wanted = shapes(jax.eval_shape(model.detector.init, jax.random.key(0), blank_images(resolved)))
+    wanted = shapes(abstract_variables(resolved, model.detector))
     found = shapes(variables)
     if misfits := [
         f"{name} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"

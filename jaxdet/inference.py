@@ -31,6 +31,11 @@ def blank_images(config: ConfigDict) -> np.ndarray:
     return np.zeros((1, *config.data.size, 3), np.uint8)
 
 
+def abstract_variables(config: ConfigDict, detector: Detector) -> Variables:
+    """The shapes and types of a detector's variables, without computing them."""
+    return jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
+
+
 def named_losses(terms: Scalars) -> Scalars:
     return {
         "loss": sum(terms.values(), jnp.zeros(())),

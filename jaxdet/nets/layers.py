@@ -150,9 +150,8 @@ def _multiply_add(x: Image, kernel: Array, window: Window) -> Image:
 def _depthwise_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
     spread, back = _spread(dy, x, window)
     sums = _channel_sums([tap * dy.astype(jnp.float32) for tap in window.taps(x)])
-    return _multiply_add(spread, kernel[::-1, ::-1], back), jnp.stack(
-        sums, dtype=kernel.dtype
-    ).reshape(kernel.shape)
+    dkernel = jnp.stack(sums, dtype=kernel.dtype).reshape(kernel.shape)
+    return _multiply_add(spread, kernel[::-1, ::-1], back), dkernel
 
 
 @_with_gradient(_depthwise_gradient)
@@ -329,14 +328,10 @@ class BatchNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Image, train: bool) -> Image:
         shape, style = x.shape[-1:], self.style
-        scale, bias = (
-            self.param("scale", nn.initializers.ones, shape),
-            self.param("bias", nn.initializers.zeros, shape),
-        )
-        mean, variance = (
-            self.variable("batch_stats", "mean", jnp.zeros, shape),
-            self.variable("batch_stats", "var", jnp.ones, shape),
-        )
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape)
         if not train:
             factor = scale * lax.rsqrt(variance.value + style.norm_epsilon)
             return ((x - mean.value) * factor + bias).astype(x.dtype)

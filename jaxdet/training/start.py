@@ -14,7 +14,7 @@ from jaxdet import devices
 from jaxdet.config import complete
 from jaxdet.data.dataset import Dataset
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import blank_images
+from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.layers import Style
@@ -76,7 +76,7 @@ def placed(config: ConfigDict, variables: Variables) -> TrainState:
 def resumed_state(
     config: ConfigDict, detector: Detector, workdir: Workdir, step: int
 ) -> TrainState:
-    variables = jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
+    variables = abstract_variables(config, detector)
     like = jax.eval_shape(functools.partial(initial_state, config), variables)
     return read_state(workdir, step, like, config.seed)
 
