@@ -1,7 +1,6 @@
 """The defaults that every config starts from, and what each field may hold."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,47 +10,57 @@ from ml_collections import ConfigDict
 from jaxdet import detectors
 from jaxdet.data.augment import AUGMENTATIONS
 from jaxdet.data.geometry import ResizeMode
+from jaxdet.data.options import SourceOptions
 from jaxdet.errors import UserError, suggest
 from jaxdet.evaluation import ProtocolName
-from jaxdet.parts import Count, Decay, Fraction, Natural, NonNegative, Positive, Settings
-
-
-def _as_tuple(value: Any) -> Any:
-    return value if isinstance(value, tuple | list) else (value,) if value != "" else ()
+from jaxdet.parts import (
+    Count,
+    Decay,
+    Fraction,
+    Names,
+    Natural,
+    NonNegative,
+    OneOrMany,
+    PathText,
+    Positive,
+    Settings,
+    as_tuple,
+    explain,
+)
 
 
 def _as_size(value: Any) -> Any:
-    sides = tuple(_as_tuple(value))
+    sides = tuple(as_tuple(value))
     if len(sides) > 2:
         raise ValueError("give a height and a width, or one number for a square")
     return 2 * sides if len(sides) == 1 else sides
 
 
-OneOrMany = pydantic.BeforeValidator(_as_tuple)
+def _as_limit(limit: int) -> int:
+    if 0 < limit < 100:
+        raise ValueError("give 100 or more, or 0 to follow the data")
+    return limit
+
+
 Side = Annotated[int, pydantic.Field(ge=32, le=16_384)]
-PathText = Annotated[
-    str, pydantic.BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)
-]
 
 
-class DataSettings(Settings):
-    path: PathText = ""  # Empty: the built-in generated set.
+class DataSettings(SourceOptions):
     train_split: str = "train"
-    eval_splits: Annotated[tuple[str, ...], OneOrMany] = ()  # Empty: the validation split.
+    eval_splits: Names = ()  # Empty: the validation split.
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1  # Held out if it has none.
+    repeat_threshold: Fraction = 0.0  # Images of classes in a smaller share of images come oftener.
     size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
     resize: ResizeMode = "stretch"
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
     masks: bool = False  # Whether batches carry instance masks.
-    skip_missing: bool = False
-    pixel_origin: Literal[0, 1] = 0  # 1: corners are inclusive pixel numbers that count from 1.
-    exif_rotation: bool = True  # For images whose annotated size does not tell.
-    max_boxes: Count = 100_000  # In one image.
     workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
     cache_mb: Natural = 512  # A training split that fits in this is decoded only once.
-    # These two are filled in from the data.
+    # These are filled in from the data.
     class_names: tuple[str, ...] = ()
+    class_ids: tuple[int | str, ...] = ()  # The files' own, where they have them.
+    max_objects: Natural = 0  # In one image.
     fingerprint: str = ""
 
 
@@ -89,6 +98,8 @@ class EvalSettings(Settings):
         "coco",
     )
     voc_iou: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.5
+    # Per image and class, in COCO's protocol. 0: 100, or more if the split's images hold more.
+    max_detections: Annotated[Natural, pydantic.AfterValidator(_as_limit)] = 0
     keep_best: bool = True  # By the first protocol's AP on the first split.
     drawn: Natural = 4  # Images of each split that go to TensorBoard.
 
@@ -130,21 +141,11 @@ def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
         fields = as_plain(Schema.model_validate(as_plain(config)).model_dump())
         json.dumps(fields)
     except pydantic.ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(explain(error, "config")) from None
     except TypeError as error:
         raise UserError(f"A config holds only plain data: {error}.") from None
     # Types are checked here, on every use; ConfigDict's own check would refuse `size = 512`.
     return ConfigDict(fields, type_safe=False).lock()
-
-
-def _explain(error: pydantic.ValidationError) -> str:
-    fault = error.errors()[0]
-    place = ".".join(["config", *(str(key) for key in fault["loc"] if "[" not in str(key))])
-    if fault["type"] == "value_error":
-        return f"{place}: {fault['ctx']['error']}"
-    if fault["type"] == "missing":
-        return f"{place} needs a value."
-    return f"{place} is {fault['input']!r}. {fault['msg'].replace('Input should', 'It should')}."
 
 
 def default_config() -> ConfigDict:

@@ -104,7 +104,9 @@ def _parse(text: str, like: Any) -> Any:
         return text
     if isinstance(like, tuple) and not text.lstrip().startswith(("(", "[", "{")):
         items = [item.strip() for item in text.split(",") if item.strip()]
-        return tuple(_parse(item, like[0] if like else "") for item in items)
+        first = like[0] if like else ""
+        is_pair = isinstance(first, tuple) and "=" in text  # As in `a=b,c=d`.
+        return tuple(_parse(item, "" if is_pair else first) for item in items)
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):

@@ -3,8 +3,9 @@
 import collections
 import copy
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,11 @@ from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices, evaluation
-from jaxdet.data import loader
+from jaxdet.data import loader, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.geometry import Placement
 from jaxdet.errors import UserError
-from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
+from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables, detection_limit
 
 
 class Evaluation(NamedTuple):
@@ -67,6 +68,20 @@ def _infer(
     return detector.decode(outputs, sizes), {} if truth is None else losses(outputs, truth)
 
 
+def _compiled(detector: Detector) -> Any:
+    # Each device works through its own images, so NMS gathers nothing from the others.
+    whole, share = PartitionSpec(), devices.by_image().spec
+    return jax.jit(
+        jax.shard_map(
+            functools.partial(_infer, detector),
+            mesh=devices.mesh(),
+            in_specs=(whole, whole, share, share, share),
+            out_specs=share,
+            check_vma=False,
+        )
+    )
+
+
 class Model:
     """What `jaxdet.load` and `jaxdet.train` return.
 
@@ -82,65 +97,87 @@ class Model:
         self.config, self.variables, self.step = config, variables, step
         self.class_names: tuple[str, ...] = config.data.class_names
         self.detector = detectors.build(copy.deepcopy(config), len(self.class_names))
-        # Each device works through its own images, so NMS gathers nothing from the others.
-        whole, share = PartitionSpec(), devices.by_image().spec
-        self._infer = jax.jit(
-            jax.shard_map(
-                functools.partial(_infer, self.detector),
-                mesh=devices.mesh(),
-                in_specs=(whole, whole, share, share, share),
-                out_specs=share,
-                check_vma=False,
-            )
-        )
+        self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
 
     def __repr__(self) -> str:
         return f"Model({self.config.model.name}, {len(self.class_names)} classes, step {self.step})"
+
+    def _inference(self, objects: int = 0) -> Any:
+        """For images that hold up to so many objects, which may be more than it was trained on."""
+        limit = detection_limit(max(objects, self.config.data.max_objects))
+        if limit not in self._inferences:
+            config = copy.deepcopy(self.config)
+            config.data.max_objects = objects
+            self._inferences[limit] = _compiled(detectors.build(config, len(self.class_names)))
+        return self._inferences[limit]
+
+    def max_detections(self, objects: int = 0) -> int:
+        """The most that NMS keeps in an image or a tile, where one holds up to `objects`."""
+        count = devices.round_up(1)
+        images, sizes = blank_images(self.config).repeat(count, 0), np.zeros((count, 2), np.int32)
+        found, _ = self._inference(objects).eval_shape(
+            self.variables, self.step, images, sizes, None
+        )
+        return found.valid.shape[1]
 
     def predict(self, images: Iterable[np.ndarray], threshold: float = 0.0) -> list[Instances]:
         """Detections that score `threshold` or more, best first, in each image's own pixels.
 
         Images are uint8 RGB `[h, w, 3]`, of any sizes.
         """
-        images, data, results = list(images), self.config.data, []
+        images, size = list(map(_checked, images)), tiles.tile_size(self.config.data)
+        covers = [tiles.cover(image.shape[:2], size) for image in images]
+        pieces = [tile.cut(image) for image, c in zip(images, covers, strict=True) for tile in c]
+        results = (found.take(found.scores >= threshold) for found in self._detect(pieces))
+        return [tiles.merge(cover, [next(results) for _ in cover]) for cover in covers]
+
+    def _detect(self, images: list[np.ndarray]) -> Iterator[Instances]:
         # Powers of two keep the compiled shapes few.
-        size = devices.round_up(
-            min(self.config.eval.batch_size, 1 << (len(images) - 1).bit_length())
-        )
+        data, most = self.config.data, self.config.eval.batch_size
+        size = devices.round_up(min(most, 1 << (len(images) - 1).bit_length()))
         for start in range(0, len(images), size):
-            chunk = [_checked(image) for image in images[start : start + size]]
+            chunk = images[start : start + size]
             placements = [Placement.of(image.shape[:2], data.size, data.resize) for image in chunk]
             pixels, sizes = np.zeros((size, *data.size, 3), np.uint8), np.zeros((size, 2), np.int32)
             for i, (image, placement) in enumerate(zip(chunk, placements, strict=True)):
                 pixels[i], sizes[i] = placement.place_image(image), placement.size
-            found, _ = jax.device_get(self._infer(self.variables, self.step, pixels, sizes, None))
-            results += [placement.restore(found.take(i)) for i, placement in enumerate(placements)]
-        return [found.take(found.scores >= threshold) for found in results]
+            results = self._inference()(self.variables, self.step, pixels, sizes, None)
+            found, _ = jax.device_get(results)
+            yield from (placement.restore(found.take(i)) for i, placement in enumerate(placements))
 
     def evaluate(self, dataset: Dataset) -> Evaluation:
         """Score every image of a dataset once, by the config's protocols. Classes match by name."""
-        config = self.config
-        dataset = dataset.for_scoring(self.class_names)
-        batches = loader.eval_batches(
-            dataset, config.data, devices.round_up(config.eval.batch_size)
-        )
-        detections, totals = [], collections.defaultdict[str, float](float)
-        with loader.prefetched(batches, config.data.workers) as stream:
-            for batch, placements in stream:
-                results = self._infer(
-                    self.variables, self.step, batch.images, batch.sizes, batch.truth
-                )
-                found, losses = jax.device_get(results)
-                detections += [
-                    placement.restore(found.take(i)) for i, placement in enumerate(placements)
-                ]
-                for name, values in losses.items():
-                    totals[name] += float(values[: len(placements)].sum()) / len(dataset)
-        truths = [record.truth for record in dataset.records]
+        if not isinstance(dataset, Dataset):
+            raise UserError("evaluate takes a dataset: give it jaxdet.open_dataset(path, split).")
+        dataset, settings = dataset.for_scoring(self.class_names), self.config.eval
+        limit = settings.max_detections or detection_limit(dataset.most_objects())
+        detections, totals, count = [], collections.defaultdict[str, float](float), 0
+        for _, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
+            views, parts, losses = zip(*group, strict=True)
+            found = tiles.merge([view.tile for view in views], parts)
+            detections.append(found.take(slice(limit)) if len(views) > 1 else found)
+            for name in losses[0]:
+                totals[name] += sum(terms[name] for terms in losses)
+            count += len(views)
+        truths = list(map(dataset.truth, range(len(dataset))))
         scores = evaluation.score(
-            truths, detections, self.class_names, config.eval.protocols, config.eval.voc_iou
+            truths, detections, self.class_names, settings.protocols, settings.voc_iou, limit
         )
-        return Evaluation(scores, dict(totals), detections)
+        return Evaluation(
+            scores, {name: total / count for name, total in totals.items()}, detections
+        )
+
+    def _views(self, dataset: Dataset) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
+        """Each image or tile, with its detections and its losses."""
+        data, infer = self.config.data, self._inference(dataset.most_objects())
+        batches = loader.eval_batches(dataset, data, devices.round_up(self.config.eval.batch_size))
+        with loader.prefetched(batches, data.workers) as stream:
+            for batch, views in stream:
+                results = infer(self.variables, self.step, batch.images, batch.sizes, batch.truth)
+                found, losses = jax.device_get(results)
+                for i, view in enumerate(views):
+                    terms = {name: float(values[i]) for name, values in losses.items()}
+                    yield view, view.placement.restore(found.take(i)), terms
 
 
 def _checked(image: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import os
 import pkgutil
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Annotated, Any
@@ -24,6 +25,27 @@ NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Positives = Annotated[tuple[Positive, ...], pydantic.Field(min_length=1)]
+
+
+def as_tuple(value: Any) -> Any:
+    return value if isinstance(value, tuple | list) else (value,) if value != "" else ()
+
+
+def _as_pairs(value: Any) -> Any:
+    """From a dictionary, from pairs, or from `a=b` texts."""
+    items = value.items() if isinstance(value, Mapping) else as_tuple(value)
+    pairs = [[side.strip() for side in i.split("=")] if isinstance(i, str) else i for i in items]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and all(pair) for pair in pairs):
+        raise ValueError("give pairs of class names, as in a=b,c=d")
+    return pairs
+
+
+OneOrMany = pydantic.BeforeValidator(as_tuple)
+Names = Annotated[tuple[str, ...], OneOrMany]
+Pairs = Annotated[tuple[tuple[str, str], ...], pydantic.BeforeValidator(_as_pairs)]
+PathText = Annotated[
+    str, pydantic.BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)
+]
 
 _watch = contextvars.ContextVar[tuple[set[str], Container[str] | None]]("watch")
 
@@ -43,6 +65,17 @@ class Settings(pydantic.BaseModel):
                 hint = suggest(str(field), cls.model_fields) if cls.model_fields else ""
                 raise ValueError(f"there is no field '{field}'. {hint}")
         return values
+
+
+def explain(error: pydantic.ValidationError, owner: str) -> str:
+    """Its first fault, in one line."""
+    fault = error.errors()[0]
+    place = ".".join([owner, *(str(key) for key in fault["loc"] if "[" not in str(key))])
+    if fault["type"] == "value_error":
+        return f"{place}: {fault['ctx']['error']}"
+    if fault["type"] == "missing":
+        return f"{place} needs a value."
+    return f"{place} is {fault['input']!r}. {fault['msg'].replace('Input should', 'It should')}."
 
 
 def is_import_path(name: str) -> bool:

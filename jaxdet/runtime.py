@@ -1,10 +1,13 @@
-"""Process-wide tuning. The entry points call it; importing jaxdet does not."""
+"""The cache folder, and process-wide tuning, which the entry points ask for and no import does."""
 
 import ctypes
 import functools
 import os
 import platform
+import tempfile
+import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import cv2
 import jax
@@ -14,9 +17,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 
 
 def cache_dir() -> Path:
-    """Where compiled programs and the generated dataset are kept."""
+    """Where compiled programs, indexes of datasets and the generated one are kept."""
     chosen = os.environ.get("JAXDET_CACHE")
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("jaxdet")
+
+
+def scratch_file(owner: object) -> BinaryIO:
+    """A file that lasts as long as its owner. It is in the cache, since `/tmp` is often memory."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    file = tempfile.TemporaryFile(dir=cache_dir())  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The few structures that every part of jaxdet passes around."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -11,6 +11,13 @@ from flax import struct
 Tensor: TypeAlias = Any
 Variables: TypeAlias = dict[str, Any]
 Scalars: TypeAlias = dict[str, jax.Array]
+
+ANY_CLASS = -1  # The label of an ignore region that holds for every class.
+
+
+def detection_limit(objects: int) -> int:
+    """The detections to keep where images hold up to so many objects: the next whole hundred."""
+    return max(100, -(-objects // 100) * 100)
 
 
 class Instances(struct.PyTreeNode):
@@ -46,6 +53,14 @@ class Instances(struct.PyTreeNode):
     def ignored(self) -> np.ndarray:
         """`ignore`, or all False where there is none. On the host."""
         return np.zeros(self.valid.shape, bool) if self.ignore is None else self.ignore
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all, on the host. They must have the same fields."""
+        return jax.tree.map(lambda *fields: np.concatenate(fields), *parts)
+
+    def moved(self, x: float, y: float) -> Self:
+        return self.replace(boxes=self.boxes + np.array([x, y, x, y], np.float32))
 
     def take(self, index: Any) -> Self:
         """Index the first axis of every field: an image of a batch, or rows of an image."""

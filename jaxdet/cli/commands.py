@@ -5,13 +5,21 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
 from jaxdet import api
 from jaxdet.cli.tables import print_scores
-from jaxdet.config_files import load_config
-from jaxdet.data.splits import HOLDOUT, Splits
+from jaxdet.config_files import load_config, override
+from jaxdet.data import converting
+from jaxdet.data.formats import FORMATS, coco_json
+from jaxdet.data.opening import absolute
+from jaxdet.data.splits import HOLDOUT, Splits, source_options
+from jaxdet.data.writers import coco
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
+from jaxdet.outputs import Output
 from jaxdet.prediction import RESULTS, predict_files
+from jaxdet.runtime import cache_dir, tune_process
 from jaxdet.training.journal import read_scores
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import DRAWN_SCORE
@@ -39,27 +47,52 @@ def train(flags: Namespace) -> None:
 
 
 def evaluate(flags: Namespace) -> None:
-    file, workdir = Path(flags.json).expanduser() if flags.json else None, Workdir(flags.workdir)
-    if file and (
-        file.is_dir() or file.resolve() in (workdir.config.resolve(), workdir.metrics.resolve())
-    ):
-        raise UserError(f"--json: {file} is a folder, or one of the run's own files. Name another.")
+    workdir = Workdir(flags.workdir)
+    scores_file, results_file = (_result_file(flags, name, workdir) for name in ("json", "results"))
     model = _load(flags)
-    splits, data = Splits(model.config), model.config.data
-    split = flags.split or splits.eval_names[0]
-    if split == HOLDOUT and (
-        split not in data.eval_splits or splits.fingerprint() != data.fingerprint
-    ):
+    splits = Splits(model.config)
+    split = flags.split or _default_split(splits, model.config.data, workdir)
+    if split == HOLDOUT and not _is_own_holdout(splits, model.config.data):
         raise UserError(
             "This run held out no such images: the data, its splits or the seed are not those "
             "that it trained with.\nName one of the dataset's own splits with --split."
         )
     dataset = splits.for_scoring(split, model.class_names)
-    scores = model.evaluate(dataset).scores
-    print_scores(scores, model, f"Step {model.step} on '{split}', {len(dataset)} images")
-    if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+    scores, _, detections = model.evaluate(dataset)
+    title = f"Step {model.step} on '{split}', {len(dataset)} images"
+    print_scores(scores, model, title, dataset.most_objects())
+    if scores_file:
+        scores_file.parent.mkdir(parents=True, exist_ok=True)
+        scores_file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+    if results_file:
+        results_file.parent.mkdir(parents=True, exist_ok=True)
+        results_file.write_bytes(coco.results(dataset, detections))
+
+
+def _result_file(flags: Namespace, name: str, workdir: Workdir) -> Path | None:
+    if not getattr(flags, name):
+        return None
+    file = Path(getattr(flags, name)).expanduser()
+    if file.is_dir() or file.resolve() in (workdir.config.resolve(), workdir.metrics.resolve()):
+        raise UserError(
+            f"--{name}: {file} is a folder, or one of the run's own files. Name another."
+        )
+    if file.is_file() and coco_json.resembles(file):
+        raise UserError(f"--{name}: {file} holds a dataset's annotations. Name another file.")
+    return file
+
+
+def _default_split(splits: Splits, data: ConfigDict, workdir: Workdir) -> str:
+    """The run's first; or all of another annotation file, where one is named."""
+    is_other = Path(data.path).name != Path(workdir.read_config()["data"]["path"]).name
+    if splits.source.named and is_other:
+        return splits.source.named
+    first = data.eval_splits[0]
+    return first if first == HOLDOUT else splits.source.require(first)
+
+
+def _is_own_holdout(splits: Splits, data: ConfigDict) -> bool:
+    return HOLDOUT in data.eval_splits and splits.fingerprint() == data.fingerprint
 
 
 def predict(flags: Namespace) -> None:
@@ -73,4 +106,64 @@ def predict(flags: Namespace) -> None:
     print(f"{detections} detections in {images} image(s): {output / RESULTS}")
 
 
-COMMANDS = {"train": train, "eval": evaluate, "predict": predict}
+def check(flags: Namespace) -> None:
+    from jaxdet import checking  # Matplotlib takes a second to import.
+    from jaxdet.cli import audit
+
+    tune_process()
+    config = load_config(flags.config, flags.overrides)
+    folder = Path(flags.output or Path(flags.workdir or cache_dir(), "check")).expanduser()
+    output = Output(folder)
+    if flags.output or flags.workdir:
+        _refuse_inside(folder, config)
+    data = checking.audit_data(config)
+    audit.print_data(data)
+    try:
+        setup = checking.audit_config(config, data.splits)
+    except UserError as error:
+        raise UserError("\n".join(dict.fromkeys([*data.faults, str(error)]))) from error
+    audit.print_setup(setup)
+    pictures = checking.pictures(data, setup)
+    output.check([*pictures], [])
+    print("\nPictures:")
+    for name, content in pictures.items():
+        output.write(name, content)
+        print(f"  {folder / name}")
+    if data.faults:
+        raise UserError("\n".join(data.faults))
+
+
+def convert(flags: Namespace) -> None:
+    overrides = flags.overrides | ({"data.path": flags.input} if flags.input else {})
+    if not flags.config and "data.path" not in overrides:
+        raise UserError("convert needs a dataset: give --input, or a --config.")
+    config = load_config(flags.config, overrides) if flags.config else override({}, overrides)
+    folder = Path(flags.output).expanduser()
+    converting.check_destination(folder)
+    _refuse_inside(folder, config)
+    splits = Splits(config)
+    names = [splits.source.require(name) for name in flags.split or splits.source.splits]
+    datasets = {name: splits.split(name) for name in names}
+    converting.convert(datasets, flags.format, folder)
+    for name, dataset in datasets.items():
+        print(f"{name}: {len(dataset)} images, {len(dataset.objects)} boxes")
+    print(f"Written as {FORMATS[flags.format].title} to {folder}")
+
+
+def _refuse_inside(folder: Path, config: ConfigDict) -> None:
+    """What is written there would be read as part of the dataset."""
+    for dataset in source_options(config.data).datasets():
+        root = Path(absolute(dataset.path)).resolve()
+        if dataset.path and folder.resolve().is_relative_to(root):
+            raise UserError(
+                f"--output: {folder} is inside the dataset. Choose a folder outside it."
+            )
+
+
+COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "check": check,
+    "convert": convert,
+}

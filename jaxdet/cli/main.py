@@ -10,6 +10,8 @@ import jaxdet
 from jaxdet.errors import UserError, suggest
 
 _OVERRIDES = "--config.a.b=VALUE overrides any field of the config."
+_CONFIG = "FILE.py or a built-in name such as ssd, with an optional :VARIANT"
+_WRITTEN = ("coco", "voc", "yolo", "tfrecord", "tfds")
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -22,23 +24,20 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, job: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
+        return commands.add_parser(
             name, help=job, description=job, epilog=_OVERRIDES, allow_abbrev=False
         )
-        sub.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
-        return sub
 
     train = command("train", "Train and evaluate. The same line again resumes.")
-    train.add_argument(
-        "--config",
-        required=True,
-        help="FILE.py or a built-in name such as ssd, with an optional :VARIANT",
-    )
+    train.add_argument("--config", required=True, help=_CONFIG)
     evaluate = command("eval", "Score a trained model.")
     evaluate.add_argument(
         "--split", metavar="NAME", help="default: the run's first evaluation split"
     )
     evaluate.add_argument("--json", metavar="FILE", help="also write the scores here")
+    evaluate.add_argument(
+        "--results", metavar="FILE", help="also write the detections here, as COCO results"
+    )
     predict = command("predict", "Detect in an image, or in every image under a folder.")
     predict.add_argument("--input", required=True, metavar="PATH")
     predict.add_argument(
@@ -47,6 +46,20 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     predict.add_argument(
         "--threshold", type=float, metavar="SCORE", help="the lowest score to keep (default: 0.3)"
     )
+    check = command("check", "Audit the data and the config, and train nothing.")
+    check.add_argument("--config", required=True, help=_CONFIG)
+    check.add_argument("--output", metavar="DIR", help="for the pictures (default: in the cache)")
+    check.add_argument("--workdir", metavar="DIR", help="the same as --output=DIR/check")
+    convert = command("convert", "Write a dataset in another format.")
+    convert.add_argument("--input", metavar="PATH", help="the dataset, as in data.path")
+    convert.add_argument("--config", help="a config whose dataset to take, in place of --input")
+    convert.add_argument("--format", required=True, choices=_WRITTEN)
+    convert.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    convert.add_argument(
+        "--split", action="append", metavar="NAME", help="may be repeated (default: all)"
+    )
+    for sub in (train, evaluate, predict):
+        sub.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
     for sub in (evaluate, predict):
         sub.add_argument(
             "--checkpoint", default="best", help="best (the default), latest, or a step"
@@ -79,7 +92,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     elif rest[0] not in commands:
         raise UserError(f"There is no command '{rest[0]}'. {suggest(rest[0], commands)}")
     flags = parser.parse_args(rest)
-    if not flags.workdir:
+    if getattr(flags, "workdir", None) == "":
         raise UserError("--workdir is empty. Give the run's folder.")
     flags.overrides = overrides
     return flags

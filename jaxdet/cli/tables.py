@@ -1,40 +1,59 @@
-"""Scores as tables in the terminal."""
+"""Tables in the terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import rich.box
 import rich.console
 import rich.table
 
 from jaxdet import evaluation
-from jaxdet.evaluation.coco import FIGURES
+from jaxdet.data.tiles import tile_size
+from jaxdet.evaluation import coco
 from jaxdet.inference import Model
 
 
-def print_scores(scores: Mapping[str, float], model: Model, title: str) -> None:
-    """Each protocol in words, then its figures. A dash is one that is undefined."""
-    # Class names are the user's text, never markup.
-    console = rich.console.Console(markup=False, highlight=False, emoji=False)
-    settings = model.config.eval
+def plain_console() -> rich.console.Console:
+    """Names are the user's text, never markup. Lines are left whole, to be copied."""
+    return rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_table(
+    console: rich.console.Console, headings: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
+    for place, heading in enumerate(headings):
+        grid.add_column(heading, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    console.print()
+    console.print(grid, soft_wrap=False)
+
+
+def print_scores(scores: Mapping[str, float], model: Model, title: str, objects: int = 0) -> None:
+    """Each protocol in words, then its figures. A dash is one that is undefined.
+
+    `objects` is the most in one of the scored images, where the model did not train with them.
+    """
+    console, settings, limit = plain_console(), model.config.eval, coco.limit_of(scores)
 
     def table(headings: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
-        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
-        grid.add_column("", overflow="fold")
-        for heading in headings:
-            grid.add_column(heading, justify="right")
-        for label, keys in rows.items():
-            grid.add_row(label, *(f"{scores[key]:.3f}" if key in scores else "-" for key in keys))
-        console.print()
-        console.print(grid)
+        cells = (
+            [label, *(f"{scores[key]:.3f}" if key in scores else "-" for key in keys)]
+            for label, keys in rows.items()
+        )
+        print_table(console, ["", *headings], cells)
 
     console.print(title, style="bold")
     columns = []
     for name in settings.protocols:
-        protocol = evaluation.protocol(name, settings.voc_iou)
-        console.print(protocol.description, soft_wrap=True)
+        protocol = evaluation.protocol(name, settings.voc_iou, limit)
+        console.print(protocol.description)
         columns += ["AP", "AP50"] if name == "coco" else [f"{protocol.prefix}AP"]
+    tile = tile_size(model.config.data)
+    per = f"tile of {tile} pixels" if tile else "image"
+    console.print(f"NMS keeps at most {model.max_detections(objects)} detections per {per}")
     if "coco" in settings.protocols:
-        table(FIGURES[:6], {"precision": FIGURES[:6]})
-        table(FIGURES[6:], {"recall   ": FIGURES[6:]})
+        for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
+            table(keys, {label: keys})
     per_class = {name: [f"{column}/{name}" for column in columns] for name in model.class_names}
     table(columns, per_class | {"(all)": columns})

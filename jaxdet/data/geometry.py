@@ -1,4 +1,4 @@
-"""Cropping and resizing an example, with its boxes and masks."""
+"""Cropping, warping and resizing an example, with its boxes and masks."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -18,12 +18,15 @@ def mean_color(image: np.ndarray) -> Sequence[float]:
 
 
 def _on_canvas(
-    image: np.ndarray, x: int, y: int, width: int, height: int, fill: Sequence[float]
+    image: np.ndarray, x: int, y: int, width: int, height: int, fill: Sequence[float] = ()
 ) -> np.ndarray:
-    """A window of an image, filled where it passes the edge."""
+    """A window of an image. Where it passes the edge it has `fill`, or the image's mean colour."""
     part = image[max(y, 0) : y + height, max(x, 0) : x + width]
     top, left = max(-y, 0), max(-x, 0)
     bottom, right = height - top - part.shape[0], width - left - part.shape[1]
+    if not any((top, bottom, left, right)):
+        return np.asarray(part)
+    fill = fill or mean_color(image)
     return cv2.copyMakeBorder(part, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
 
 
@@ -58,8 +61,48 @@ def crop(
     truth = example.truth.replace(boxes=clipped, ignore=ignore, areas=None).take(inside)
     if truth.masks is not None:
         truth = truth.replace(masks=_cut_masks(truth.masks, boxes[inside], truth.boxes))
-    image = _on_canvas(example.image, x, y, width, height, mean_color(example.image))
-    return Example(example.name, image, truth)
+    return Example(example.name, _on_canvas(example.image, x, y, width, height), truth)
+
+
+def _from_square(boxes: np.ndarray, side: int) -> np.ndarray:
+    """`[n, 3, 3]`: from the pixel numbers of each box's mask to coordinates in the image."""
+    step, matrices = (boxes[:, 2:] - boxes[:, :2]) / side, np.tile(np.eye(3), (len(boxes), 1, 1))
+    matrices[:, [0, 1], [0, 1]], matrices[:, :2, 2] = step, boxes[:, :2] + step / 2
+    return matrices
+
+
+def warp(
+    example: Example, matrix: np.ndarray, width: int, height: int, min_visible: float
+) -> Example:
+    """Move everything by an affine `[2, 3]` matrix, onto a canvas of that size.
+
+    A new box encloses the moved mask or, where there is none, the four moved corners.
+    """
+    name, image, truth = example
+    full, corners = np.vstack([matrix, (0, 0, 1)]), truth.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+    moved = corners @ matrix[:, :2].T + matrix[:, 2]
+    boxes, masks = np.hstack([moved.min(1), moved.max(1)]), None
+    if truth.masks is not None:
+        side, masks = truth.masks.shape[-1], truth.masks.copy()
+        for row, onward in enumerate(full @ _from_square(truth.boxes, side)):
+            if (masks[row] > 127).any():
+                ys, xs = np.nonzero(masks[row] > 127)
+                points = onward[:2] @ [xs, ys, np.ones(len(xs))]
+                margin = abs(onward[:2, :2]).sum(1) / 2  # From a pixel's centre to its corner.
+                boxes[row] = *(points.min(1) - margin), *(points.max(1) + margin)
+                within = np.linalg.solve(_from_square(boxes[row][None], side)[0], onward)
+                masks[row] = cv2.warpAffine(masks[row], within[:2], (side, side))
+    # OpenCV puts whole numbers at the centres of pixels, and boxes put them at the edges.
+    on_centres = np.column_stack([matrix[:, :2], matrix[:, 2] + (matrix[:, :2].sum(1) - 1) / 2])
+    image = cv2.warpAffine(image, on_centres, (width, height), borderValue=mean_color(image))
+    truth = truth.replace(boxes=boxes.astype(np.float32), masks=masks)
+    return crop(Example(name, image, truth), 0, 0, width, height, min_visible)
+
+
+def resize(example: Example, size: tuple[int, int], mode: ResizeMode) -> Example:
+    placement = Placement.of(example.image.shape[:2], size, mode)
+    truth = placement.place(example.truth).replace(areas=None)
+    return Example(example.name, placement.place_image(example.image), truth)
 
 
 class Placement(NamedTuple):

@@ -6,14 +6,46 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import NamedTuple
 
-import webencodings
-
-from jaxdet.data.images import SUFFIXES
+from jaxdet.data.files import IMAGE_SUFFIXES
 from jaxdet.errors import UserError
+
+TRAINING = ("train", "training", "trainval")
+VALIDATION = ("val", "valid", "validation")
 
 # Words in a folder's name that say what kind of file it holds, and not which ones.
 _ROLE = re.compile(r"(jpeg|png)?(images?|imgs?)|photos|pictures|annotations?|anns?|labels?|xmls?")
 _SPLIT = re.compile(r"(train(ing|val)?|val(id|idation)?|test(ing)?|eval(uation)?|dev)\d*")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+def is_conventional(name: str) -> bool:
+    """Whether a folder has a name such as `images`, `train2017` or `val_images`."""
+    return all(_ROLE.fullmatch(word) or _SPLIT.fullmatch(word) for word in _words(name))
+
+
+def split_of(path: PurePath, root: PurePath) -> str | None:
+    """The split that a file's name says or, failing that, the nearest of its folders."""
+    parts = path.relative_to(root).parts if path.is_relative_to(root) else path.parts[-2:]
+    # The root counts only if it says nothing else: `test_drive/` is no split.
+    for name in [*reversed(parts), *[root.name] * is_conventional(root.name)]:
+        spaced = re.sub(r"(?i)train[\W_]val(?![a-z])", "trainval", name)
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spaced)
+        for found in filter(None, map(_SPLIT.fullmatch, _words(spaced))):
+            return {"eval": "val", "evaluation": "val", "testing": "test"}.get(found[1], found[1])
+    return None
+
+
+def training_first(paths: Iterable[Path], root: Path) -> list[Path]:
+    """The training file's order of classes is the dataset's."""
+    return sorted(paths, key=lambda path: split_of(path, root) not in TRAINING)
+
+
+def usual_name(split: str) -> str:
+    """One word for the several that mean the same split."""
+    return "val" if split in VALIDATION else "train" if split == "training" else split
 
 
 class Key(NamedTuple):
@@ -25,11 +57,10 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, path: PurePath) -> "Key":
         stem = path.name
-        for suffixes in ({".xml"}, SUFFIXES):  # Some tools annotate `a.jpg` in `a.jpg.xml`.
+        for suffixes in ({".xml"}, IMAGE_SUFFIXES):  # Some tools annotate `a.jpg` in `a.jpg.xml`.
             if PurePath(stem).suffix.lower() in suffixes:
                 stem = PurePath(stem).stem
-        words = re.findall(r"[^\W_]+", str(path.parent).lower())
-        return cls(tuple(word for word in words if not _ROLE.fullmatch(word)), stem)
+        return cls(tuple(w for w in _words(str(path.parent)) if not _ROLE.fullmatch(w)), stem)
 
     def split(self) -> str | None:
         """The split that its folders name, as in `train/`, `val2017/` or `test_images/`."""
@@ -75,12 +106,3 @@ def _only(paths: list[Path], asked: str) -> Path | None:
             "Give them different names, or name the folder in the list."
         )
     return paths[0] if paths else None
-
-
-def read_lines(path: Path) -> list[str]:
-    """The lines of a list, trimmed, without the blank ones."""
-    try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8, at byte {error.start}. Save it as UTF-8.") from error
-    return [line.strip() for line in text.splitlines() if line.strip()]

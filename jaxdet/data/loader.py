@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdet.data.augment import AUGMENTATIONS
+from jaxdet.data import tiles
+from jaxdet.data.augment import pipeline
 from jaxdet.data.dataset import Dataset, Example
-from jaxdet.data.geometry import Placement
+from jaxdet.data.decoded import cached_reader
+from jaxdet.data.geometry import Placement, crop
+from jaxdet.data.sampling import Epoch
 from jaxdet.structs import Batch
 
 
@@ -50,45 +54,68 @@ def collate(items: Sequence[Batch], rows: int, batch_size: int) -> Batch:
 def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batch]:
     """An endless sequence whose item `k` is the batch of step `k`."""
     data, counts = config.data, dataset.box_counts()
-    augmentations = [AUGMENTATIONS.bind(section) for section in data.augment]
-    read = dataset.__getitem__
-    if (
-        3 * sum(h * w for h, w in (record.size for record in dataset.records))
-        <= data.cache_mb * 2**20
-    ):
-        read = functools.cache(lambda index: jax.tree.map(_read_only, dataset[index]))
+    augment = pipeline(data.augment, dataset.class_names)
+    epoch, read = Epoch(dataset, data.repeat_threshold), cached_reader(dataset, data)
+    is_tiled = bool(tiles.tile_size(data))
 
-    def prepare(index: int, rng: np.random.Generator) -> tuple[Batch, int]:
-        example = read(index)
-        if not data.masks:
-            example = example._replace(truth=example.truth.replace(masks=None))
-        for augment in augmentations:
-            example = augment(example, rng)
+    def prepare(slot: int, rng: np.random.Generator) -> tuple[Batch, int]:
+        indices = [epoch.image(slot, rng)]
+
+        def another() -> Example:
+            indices.append(epoch.image(int(rng.integers(len(epoch))), rng))
+            return read(indices[-1])
+
+        example = augment(read(indices[0]), rng, another)
         # The annotated count picks the padding, so a batch's shape is known without its pixels.
-        return place(example, data)[0], max(counts[index], len(example.truth.labels))
+        # That of a large image says nothing about one tile.
+        annotated = 0 if is_tiled else counts[indices].sum()
+        return place(example, data)[0], max(annotated, len(example.truth.labels))
 
     def batch(pairs: Sequence[tuple[Batch, int]]) -> Batch:
         items, needed = zip(*pairs, strict=True)
         return collate(items, padded_count(max(needed), counts.max()), len(items))
 
-    order = grain.MapDataset.range(len(dataset)).seed(config.seed).shuffle().repeat()
+    order = grain.MapDataset.range(len(epoch)).seed(config.seed).shuffle().repeat()
     order = order[: 2**50]  # Grain overflows on the length of an endless sequence batched in ones.
     return order.random_map(prepare).batch(config.train.batch_size, batch_fn=batch)
 
 
+class View(NamedTuple):
+    """The part of an image that one row of an evaluation batch shows."""
+
+    image: int
+    tile: tiles.Tile
+    placement: Placement
+
+
 def eval_batches(
     dataset: Dataset, data: ConfigDict, batch_size: int
-) -> grain.MapDataset[tuple[Batch, Sequence[Placement]]]:
-    """Every example once, in order. Only the images that have a placement are real."""
-    most = dataset.box_counts().max()
+) -> grain.MapDataset[tuple[Batch, Sequence[View]]]:
+    """Every image once, in order: whole, or tile by tile. Only rows with a view are real."""
+    most, size = dataset.box_counts().max(), tiles.tile_size(data)
+    pieces = [
+        (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, size)
+    ]
+    # An image's tiles follow one another, so it is decoded once.
+    recent, lock = functools.lru_cache(maxsize=2)(dataset.example), threading.Lock()
 
-    def batch(pairs: Sequence[tuple[Batch, Placement]]) -> tuple[Batch, Sequence[Placement]]:
-        items, placements = zip(*pairs, strict=True)
+    def prepare(piece: tuple[int, tiles.Tile]) -> tuple[Batch, View]:
+        index, tile = piece
+        if size:
+            with lock:
+                example = recent(index, data.masks)
+            example = crop(example, *tile.window, min_visible=0.5)
+        else:
+            example = dataset.example(index, data.masks)
+        item, placement = place(example, data)
+        return item, View(index, tile, placement)
+
+    def batch(pairs: Sequence[tuple[Batch, View]]) -> tuple[Batch, Sequence[View]]:
+        items, views = zip(*pairs, strict=True)
         rows = padded_count(max(len(item.truth.labels) for item in items), most)
-        return collate(items, rows, batch_size), placements
+        return collate(items, rows, batch_size), views
 
-    examples = grain.MapDataset.range(len(dataset)).map(lambda index: place(dataset[index], data))
-    return examples.batch(batch_size, batch_fn=batch)
+    return grain.MapDataset.source(pieces).map(prepare).batch(batch_size, batch_fn=batch)
 
 
 @contextlib.contextmanager
@@ -98,11 +125,3 @@ def prefetched(batches: grain.MapDataset, workers: int) -> Iterator[Iterator[Any
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
         yield iterator
-
-
-def _read_only(value: Any) -> Any:
-    """An augmentation that wrote into a cached example would change every later epoch."""
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return value

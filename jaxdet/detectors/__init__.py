@@ -1,6 +1,7 @@
 """Detectors, a module each. A module has `build(config, num_classes) -> Detector`.
 
-It may also have `ModelSettings`, the schema of its `config.model`.
+It may also have `ModelSettings`, the schema of its `config.model`, and `anchor_grids(config)`,
+with which `check` tries `model.anchors` and `model.matcher` on the data.
 """
 
 import importlib

@@ -5,6 +5,7 @@ A backbone and a neck make feature maps; a head predicts a box and classes for e
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -17,15 +18,15 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from jaxdet import ops
-from jaxdet.nets.backbones import BACKBONES
+from jaxdet.nets.backbones import BACKBONES, FeatureMap
 from jaxdet.nets.heads import HEADS, Branch
 from jaxdet.nets.layers import Style
 from jaxdet.nets.necks import NECKS
 from jaxdet.ops.anchors import ANCHORS
 from jaxdet.ops.losses import BOX_LOSSES, CLASS_LOSSES
 from jaxdet.ops.matching import MATCHERS
-from jaxdet.parts import Count, Fraction, Natural, NonNegative, Positive, Settings
-from jaxdet.structs import Detector, Instances, Scalars, Variables
+from jaxdet.parts import Fraction, Natural, NonNegative, Positive, Settings
+from jaxdet.structs import Detector, Instances, Scalars, Variables, detection_limit
 
 
 class MiningSettings(Settings):
@@ -36,7 +37,7 @@ class MiningSettings(Settings):
 class NMSSettings(Settings):
     iou_threshold: Fraction = 0.5
     score_threshold: Fraction = 0.01
-    max_detections: Count = 100
+    max_detections: Natural = 0  # 0: 100, or more where the data has more objects in an image.
     max_per_class: Natural = 0  # 0: no limit but `max_detections`.
     class_agnostic: bool = False
     soft_sigma: NonNegative = 0.0  # Above 0: soft NMS.
@@ -68,6 +69,26 @@ class Outputs(NamedTuple):
     anchors: Float[Array, "b n 4"]
 
 
+def _feature_maps(model: ConfigDict, images: Array, train: bool) -> Sequence[FeatureMap]:
+    """Called inside a module, which then owns the backbone and the neck."""
+    style = Style(**model.style)
+    maps = BACKBONES.bind(model.backbone)(style, name="backbone")(images, model.features, train)
+    return NECKS.bind(model.neck)(style, name="neck")(maps, train)
+
+
+def anchor_grids(config: ConfigDict) -> tuple[list[tuple[int, int]], list[int]]:
+    """The rows and columns, and the stride, of each map that `model.anchors` covers."""
+    found: list[FeatureMap] = []
+
+    class Probe(nn.Module):
+        @nn.compact
+        def __call__(self) -> None:
+            found.extend(_feature_maps(config.model, jnp.zeros((1, *config.data.size, 3)), False))
+
+    jax.eval_shape(Probe().init, jax.random.key(0))
+    return [(m.values.shape[1], m.values.shape[2]) for m in found], [m.stride for m in found]
+
+
 class Network(nn.Module):
     model: ConfigDict
     classes: Branch
@@ -75,8 +96,7 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Outputs:
         model, style = self.model, Style(**self.model.style)
-        maps = BACKBONES.bind(model.backbone)(style, name="backbone")(images, model.features, train)
-        maps = NECKS.bind(model.neck)(style, name="neck")(maps, train)
+        maps = _feature_maps(model, images, train)
         grids, strides = [m.values.shape[1:3] for m in maps], [m.stride for m in maps]
         anchors = ANCHORS.bind(model.anchors)(grids, strides, images.shape[1:3])
         per_cell = [level.shape[2] for level in anchors]
@@ -96,6 +116,8 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         Branch("class", num_classes + 1) if softmax else Branch("class", num_classes, -math.log(99))
     )
     network = Network(model, classes)
+    limit = model.nms.max_detections or detection_limit(config.data.max_objects)
+    nms = {**model.nms, "max_detections": limit}
 
     def init(key: Array, images: Array) -> Variables:
         return dict(network.init(key, images, False))
@@ -151,7 +173,7 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
             jax.nn.softmax(outputs.logits)[:, 1:] if softmax else jax.nn.sigmoid(outputs.logits)
         )
         scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
-        found = ops.multiclass_nms(boxes, scores, **model.nms)
+        found = ops.multiclass_nms(boxes, scores, **nms)
         return ops.vote_boxes(found, boxes, scores, model.vote_iou) if model.vote_iou else found
 
     return Detector(init, apply, loss, decode)

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from jaxdet.evaluation.coco import coco_scores
 from jaxdet.evaluation.voc import voc_scores
-from jaxdet.structs import Instances
+from jaxdet.structs import ANY_CLASS, Instances, detection_limit
 
 ProtocolName = Literal["coco", "voc", "voc07", "voc_weighted"]
 
@@ -17,13 +19,13 @@ class Protocol(NamedTuple):
     score: Callable[..., dict[str, float]]
 
 
-def protocol(name: ProtocolName, voc_iou: float = 0.5) -> Protocol:
+def protocol(name: ProtocolName, voc_iou: float = 0.5, limit: int = 100) -> Protocol:
     if name == "coco":
         description = (
-            "COCO: AP over IoU 0.50 to 0.95 at 101 recall points; at most 100 detections per image "
-            "and class; difficult objects count as crowds"
+            f"COCO: AP over IoU 0.50 to 0.95 at 101 recall points; at most {limit} detections per "
+            "image and class; difficult objects count as crowds"
         )
-        return Protocol("", description, coco_scores)
+        return Protocol("", description, functools.partial(coco_scores, limit=limit))
     how = {
         "voc": "mean over classes of the area under the precision curve",
         "voc07": "mean over classes of the precision at 11 recall points",
@@ -39,22 +41,37 @@ def protocol(name: ProtocolName, voc_iou: float = 0.5) -> Protocol:
     return Protocol(f"{name}/", description, score)
 
 
+def _by_class(truth: Instances, found: Instances) -> Instances:
+    """A region that is ignored for any class becomes one for each class that was detected."""
+    if not (general := truth.labels == ANY_CLASS).any():
+        return truth
+    regions = truth.take(general)
+    copies = [
+        regions.replace(labels=np.full_like(regions.labels, c)) for c in np.unique(found.labels)
+    ]
+    return Instances.joined([truth.take(~general), *copies])
+
+
 def score(
     truths: Sequence[Instances],
     detections: Sequence[Instances],
     class_names: Sequence[str],
     protocols: Sequence[ProtocolName] = ("coco",),
     voc_iou: float = 0.5,
+    limit: int = 0,
 ) -> dict[str, float]:
     """One flat dictionary of fractions, from a truth and the detections for each image.
 
     A figure that the truth leaves undefined, such as the AP of a class with no object, is absent.
+    A `limit` of 0 follows the truth, as in `detection_limit`.
     """
     truths, detections = (
         [rows.take(rows.valid) for rows in images] for images in (truths, detections)
     )
+    limit = limit or detection_limit(max(int((~truth.ignored()).sum()) for truth in truths))
+    truths = list(map(_by_class, truths, detections))
     return {
         chosen.prefix + key: value
-        for chosen in (protocol(name, voc_iou) for name in protocols)
+        for chosen in (protocol(name, voc_iou, limit) for name in protocols)
         for key, value in chosen.score(truths, detections, class_names).items()
     }

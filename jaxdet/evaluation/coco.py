@@ -1,13 +1,28 @@
 """COCO's twelve figures, and AP per class, computed by hotcoco."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 
 import hotcoco
 import numpy as np
 
 from jaxdet.structs import Instances
 
-FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+
+def _limits(limit: int) -> list[int]:
+    return sorted({1, 10, 100, limit})
+
+
+def figures(limit: int = 100) -> tuple[list[str], list[str]]:
+    """The keys of precision and of recall. A raised limit adds the recall at that limit."""
+    recalls = [f"AR{count}" for count in _limits(limit)]
+    return ["AP", "AP50", "AP75", "APs", "APm", "APl"], [*recalls, "ARs", "ARm", "ARl"]
+
+
+def limit_of(scores: Mapping[str, float]) -> int:
+    """The limit with which they were computed."""
+    return max((int(key[2:]) for key in scores if re.fullmatch(r"AR\d+", key)), default=100)
 
 
 def _columns(images: Sequence[Instances]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -25,13 +40,17 @@ def _areas(truth: Instances) -> np.ndarray:
 
 
 def coco_scores(
-    truths: Sequence[Instances], detections: Sequence[Instances], class_names: Sequence[str]
+    truths: Sequence[Instances],
+    detections: Sequence[Instances],
+    class_names: Sequence[str],
+    limit: int = 100,
 ) -> dict[str, float]:
-    """Ignore regions count as crowds."""
+    """Ignore regions count as crowds. `limit` detections count, per image and class."""
     ids, boxes, categories = _columns(truths)
+    present = np.unique(categories).tolist()  # Every class costs memory, and only these score.
     annotated = hotcoco.COCO.from_arrays(
         [{"id": 1 + i, "width": 0, "height": 0} for i in range(len(truths))],
-        [{"id": 1 + i, "name": name} for i, name in enumerate(class_names)],
+        [{"id": id, "name": class_names[id - 1]} for id in present],
         ids,
         categories,
         boxes,
@@ -40,8 +59,9 @@ def coco_scores(
     )
     ids, boxes, categories = _columns(detections)
     scores = np.concatenate([found.scores for found in detections])
-    results = annotated.load_res(np.column_stack([ids, boxes, scores, categories]))
-    evaluation = hotcoco.COCOeval(annotated, results, "bbox")
+    rows = np.column_stack([ids, boxes, scores, categories])[np.isin(categories, present)]
+    evaluation = hotcoco.COCOeval(annotated, annotated.load_res(rows), "bbox")
+    evaluation.params.maxDets = _limits(limit)
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
@@ -53,10 +73,10 @@ def coco_scores(
         overall[0],
         overall[5],
         *(precision[..., size, -1] for size in (1, 2, 3)),
-        *(recall[..., 0, limit] for limit in (0, 1, 2)),
+        *(recall[..., 0, place] for place in range(recall.shape[-1])),
         *(recall[..., size, -1] for size in (1, 2, 3)),
     ]
-    figures = dict(zip(FIGURES, cells, strict=True))
-    for label, name in enumerate(class_names):
-        figures |= {f"AP/{name}": overall[..., label], f"AP50/{name}": overall[0, :, label]}
-    return {key: float(c[c > -1].mean()) for key, c in figures.items() if (c > -1).any()}
+    named = dict(zip(itertools.chain(*figures(limit)), cells, strict=True))
+    for place, name in enumerate(class_names[id - 1] for id in present):
+        named |= {f"AP/{name}": overall[..., place], f"AP50/{name}": overall[0, :, place]}
+    return {key: float(c[c > -1].mean()) for key, c in named.items() if (c > -1).any()}

@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, evaluation
-from jaxdet.data import loader
+from jaxdet.data import audit, loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
@@ -18,7 +18,7 @@ from jaxdet.structs import Scalars
 from jaxdet.training import checkpoints, start
 from jaxdet.training.journal import Journal
 from jaxdet.training.progress import Progress
-from jaxdet.training.step import TrainState, make_step
+from jaxdet.training.step import make_step
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import DRAWN_SCORE, draw
 
@@ -31,7 +31,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
     splits = Splits(config)
     dataset = splits.for_training()
     scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
-    config = start.resolve(config, dataset, splits.eval_names)
+    config = start.resolve(config, dataset, scored)
     config.data.fingerprint = splits.fingerprint()
     steps, done = config.train.steps, max(checkpoints.saved_steps(workdir), default=0)
     if done:
@@ -52,7 +52,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
     train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
     model = Model(config, state.for_inference)
     train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
-    _describe(config, dataset, state)
+    _describe(model, dataset, scored)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(workdir.claim())
@@ -89,8 +89,13 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
                 checkpoints.save(manager, step, state, score)
 
 
-def _describe(config: ConfigDict, dataset: Dataset, state: TrainState) -> None:
-    parameters = sum(x.size for x in jax.tree.leaves(state.variables["params"]))
+def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> None:
+    config = model.config
+    for remark in audit.remarks(dataset, scored, config.data):
+        log.warning("%s", remark)
+    if (most := config.data.max_objects) > 100:
+        log.info("Images hold up to %d objects. NMS keeps %d.", most, model.max_detections())
+    parameters = sum(x.size for x in jax.tree.leaves(model.variables["params"]))
     (height, width), train = config.data.size, config.train
     log.info(
         f"Training {parameters:,} parameters on {len(dataset)} images of "
@@ -118,7 +123,7 @@ def _evaluate(
     scores, losses, detections = model.evaluate(split)
     pictures = [
         draw(
-            split[i].image,
+            split.records[i].pixels(),
             found.take(found.scores >= DRAWN_SCORE),
             model.class_names,
             sides=(480, 960),

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-import os
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from ml_collections import ConfigDict
 from jaxdet import devices
 from jaxdet.config import complete
 from jaxdet.data.dataset import Dataset
+from jaxdet.data.opening import absolute
+from jaxdet.data.tiles import tile_size
 from jaxdet.errors import UserError, first_few
 from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
@@ -26,7 +28,7 @@ from jaxdet.training.workdir import Workdir
 log = logging.getLogger(__name__)
 
 
-def resolve(config: ConfigDict, dataset: Dataset, eval_splits: tuple[str, ...]) -> ConfigDict:
+def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset]) -> ConfigDict:
     """A copy of a config, with all that it leaves to the data filled in."""
     config = complete(config)
     data, train = config.data, config.train
@@ -35,10 +37,17 @@ def resolve(config: ConfigDict, dataset: Dataset, eval_splits: tuple[str, ...]) 
             f"data.class_names is not the dataset's list: {first_few(dataset.class_names)}."
             "\nLeave it empty; it is filled in from the data."
         )
-    data.class_names, data.eval_splits = dataset.class_names, eval_splits
-    data.path = data.path and os.path.abspath(os.path.expanduser(data.path))
+    data.class_names, data.eval_splits = dataset.class_names, tuple(scored)
+    ids = tuple(
+        dataset.class_ids[name] for name in dataset.class_names if name in dataset.class_ids
+    )
+    data.class_ids = ids if len(ids) == len(dataset.class_names) else ()
+    data.max_objects = max(split.most_objects() for split in (dataset, *scored.values()))
+    for fields in (data, *data.join):
+        for field in {"path", "image_root", "label_map"} & set(fields):
+            fields[field] = absolute(fields[field])
     if not data.size:
-        median = np.median([record.size for record in dataset.records], axis=0)
+        median = np.median(np.minimum(dataset.sizes, tile_size(data) or np.inf), axis=0)
         fitted = median * min(1, data.max_side / median.max())
         data.size = tuple(32 * max(1, math.floor(side / 32 + 0.5)) for side in fitted)
     train.steps = train.steps or max(

@@ -24,7 +24,11 @@ FORMAT_VERSION = 1
 _HARMLESS = (
     *("train.steps", "train.epochs", "train.min_steps"),
     *("train.log_every", "train.checkpoint_every", "train.keep"),
-    *("data.path", "data.workers", "data.cache_mb", "data.max_boxes", "data.skip_missing"),
+    # The fingerprint and the class names tell whether these still lead to the same data.
+    *("data.path", "data.join", "data.format", "data.image_root", "data.label_map"),
+    *("data.workers", "data.cache_mb", "data.skip_missing", "data.class_ids", "data.max_objects"),
+    *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
+    *("model.nms.max_detections", "eval.max_detections"),
     *("eval.every", "eval.batch_size", "eval.drawn", "init.backbone", "init.checkpoint"),
 )
 

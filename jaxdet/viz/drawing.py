@@ -9,6 +9,7 @@ import numpy as np
 from jaxdet.structs import Instances
 
 DRAWN_SCORE = 0.3  # Detections below this are left out of pictures, unless the user says otherwise.
+_IGNORED = (160, 160, 160)
 
 
 def class_color(label: int) -> tuple[int, ...]:
@@ -26,22 +27,35 @@ def draw(
 ) -> np.ndarray:
     """A copy of an RGB image with detections or ground truth on it.
 
-    With `sides`, the image is first resized to bring its longer side into that range.
+    Ignore regions are grey. With `sides`, the image is first resized to bring its longer side into
+    that range.
     """
     longer = max(image.shape[:2])
     zoom = np.clip(longer, *sides) / longer if sides else 1
     canvas = cv2.resize(image, [max(1, round(zoom * side)) for side in image.shape[1::-1]])
     height, width = canvas.shape[:2]
-    font, size = cv2.FontFace("sans"), max(12, max(height, width) // 48)
-    thickness = max(1, round(max(height, width) / 280))
     rows = np.flatnonzero(instances.valid)[::-1]  # The best detection goes on top.
     corners = np.round(zoom * instances.boxes).astype(int).tolist()
+    # Lines and captions suit the picture, unless the objects are far smaller than it.
+    typical = np.median(np.ptp(instances.boxes[rows].reshape(-1, 2, 2), axis=1)) if len(rows) else 0
+    scale = min(max(height, width), 24 * zoom * typical)
+    font, size, thickness = (
+        cv2.FontFace("sans"),
+        max(12, int(scale // 48)),
+        max(1, round(scale / 280)),
+    )
+    ignored = instances.ignored()
     for row in rows:
         x1, y1, x2, y2 = corners[row]
-        cv2.rectangle(
-            canvas, (x1, y1), (x2 - 1, y2 - 1), class_color(int(instances.labels[row])), thickness
-        )
-    for row in rows:
+        color = _IGNORED if ignored[row] else class_color(int(instances.labels[row]))
+        window = canvas[max(y1, 0) : y2, max(x1, 0) : x2]
+        if instances.masks is not None and window.size:
+            inside = cv2.resize(instances.masks[row], window.shape[1::-1]) > 127
+            window[inside] = (window[inside] + np.array(color)) // 2
+        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), color, thickness)
+    if len(rows) > 20 and 4 * size**2 * len(rows) > height * width / 2:
+        return canvas  # Captions would hide the picture.
+    for row in rows[~ignored[rows]]:
         label = int(instances.labels[row])
         caption = class_names[label] + (
             "" if instances.scores is None else f" {instances.scores[row]:.2f}"
@@ -52,3 +66,14 @@ def draw(
         cv2.rectangle(canvas, (x, y), (x + text_width, y + strip), class_color(label), cv2.FILLED)
         cv2.putText(canvas, caption, (x + 2, y + size), (0, 0, 0), font, size)
     return canvas
+
+
+def sheet(images: Sequence[np.ndarray], columns: int) -> np.ndarray:
+    """Images of one size, in whole rows, with white between them."""
+    framed = [np.pad(image, [(2, 2), (2, 2), (0, 0)], constant_values=255) for image in images]
+    return np.vstack([np.hstack(framed[i : i + columns]) for i in range(0, len(framed), columns)])
+
+
+def encode(image: np.ndarray, suffix: str) -> bytes:
+    suffix = suffix.lower().replace("jfif", "jpg")
+    return cv2.imencode(suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()

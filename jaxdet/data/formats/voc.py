@@ -7,26 +7,25 @@ both, everything is `train`.
 import collections
 import functools
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-import numpy as np
-
-from jaxdet.data.dataset import Record, Source
-from jaxdet.data.images import SUFFIXES, files_under
-from jaxdet.data.layout import Index, read_lines
-from jaxdet.data.records import Entry, Oddities, ReadOptions, make_records
+from jaxdet.data.dataset import Dataset, Object, Oddities, Record
+from jaxdet.data.files import MAX_DEPTH, Folder, ImageFile, opening, read_bytes, read_lines
+from jaxdet.data.layout import Index
+from jaxdet.data.options import ReadOptions
+from jaxdet.data.source import Source
 from jaxdet.errors import UserError
-from jaxdet.structs import Instances
 
 _MASK_FOLDERS = {"SegmentationClass", "SegmentationObject", "SegmentationClassAug"}
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
-_MAX_DEPTH = 100
 
 
 class _Annotation(NamedTuple):
-    size: tuple[int, int] | None
+    size: tuple[int, int]
     names: list[str]
     boxes: list[list[float]]
     difficult: list[bool]
@@ -40,53 +39,67 @@ class _Item(NamedTuple):
     xml: Path | None
 
 
-def read(root: Path, options: ReadOptions) -> Source:
-    files = [p.relative_to(root) for p in files_under(root) if p.parent.name not in _MASK_FOLDERS]
-    parsed = {path: _parse(root / path) for path in files if path.suffix.lower() == ".xml"}
+_Splits = dict[str, list[_Item]]
+
+
+def find(folder: Folder) -> list[Path]:
+    xmls = folder.ending(".xml")
+    return xmls if any(re.search(r"<annotation[\s>]", opening(path)) for path in xmls) else []
+
+
+def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
+    root = folder.root
+    parsed = {path.relative_to(root): _parse(path, options) for path in paths}
     annotations = {path: annotation for path, annotation in parsed.items() if annotation}
     if not annotations:
         raise UserError(
             f"data.path: there is no Pascal VOC annotation under {root}.\n"
             "Give the folder that holds both the XML files and the images."
         )
-    images, xmls = Index(p for p in files if p.suffix.lower() in SUFFIXES), Index(annotations)
-    oddities = Oddities()
-    splits = _listed_splits(root, files, xmls, images) or _folder_splits(xmls, images, oddities)
+    pictures = (Path(folder.name_of(path)) for path in folder.images())
+    images = Index(path for path in pictures if path.parent.name not in _MASK_FOLDERS)
+    xmls, oddities = Index(annotations), Oddities()
+    splits, years = _listed_splits(folder, xmls, images, options)
+    splits = splits or _folder_splits(xmls, images, oddities)
     items = [item for split in splits.values() for item in split]
     unused = images.keys.keys() - {item.image for item in items}
     oddities["images in no split, or with no XML file, left out"] = sorted(map(str, unused))
-    oddities.report(str(root))
     class_names = tuple(
         sorted({name for item in items if item.xml for name in annotations[item.xml].names})
     )
     labels = {name: label for label, name in enumerate(class_names)}
 
-    def entry(item: _Item) -> Entry:
-        size, names, corners, difficult = annotations[item.xml] if item.xml else (None, [], [], [])
-        boxes = np.reshape(corners, (-1, 4))
-        # An `xmin` of 0 in a file that counts from 1 is the edge, not a box past it.
-        boxes[:, :2] -= np.clip(boxes[:, :2], 0, options.pixel_origin)
-        truth = Instances.of(boxes, [labels[n] for n in names], ignore=np.array(difficult, bool))
-        name = item.image.as_posix() if item.image else item.name
-        image, xml = (root / path if path else None for path in (item.image, item.xml))
-        return Entry(name, image, xml, size, truth)
+    def dataset(items: list[_Item]) -> Dataset:
+        records, objects = [], []
+        for index, (name, image, xml) in enumerate(items):
+            size, *columns = annotations[xml] if xml else _Annotation((0, 0), [], [], [])
+            file = ImageFile(root / image) if image else None
+            name = image.as_posix() if image else name
+            records.append(Record(name, file, str(root / xml) if xml else "", size))
+            objects += [
+                Object(index, box, labels[class_name], difficult=difficult)
+                for class_name, box, difficult in zip(*columns, strict=True)
+            ]
+        return Dataset.of(records, objects, class_names)
 
-    def records(split: str) -> list[Record]:
-        return make_records([*map(entry, splits[split])], f"{root}, split {split}", options)
-
-    return Source(class_names, {split: functools.partial(records, split) for split in splits})
+    whole, parts = (
+        {name: functools.partial(dataset, items) for name, items in group.items()}
+        for group in (splits, years)
+    )
+    return Source(class_names, whole, parts, oddities)
 
 
 def _listed_splits(
-    root: Path, files: list[Path], xmls: Index, images: Index
-) -> dict[str, list[_Item]]:
+    folder: Folder, xmls: Index, images: Index, options: ReadOptions
+) -> tuple[_Splits, _Splits]:
     """Where several years lie side by side, `test` joins them and `VOC2007/test` is one's own."""
-    splits: dict[str, list[_Item]] = collections.defaultdict(list)
-    lists = [path for path in files if path.match("ImageSets/Main/*.txt")]
-    lists = lists or [path for path in files if path.match("ImageSets/*.txt")]
+    splits: _Splits = collections.defaultdict(list)
+    texts, years = [path.relative_to(folder.root) for path in folder.ending(".txt")], {}
+    lists = [path for path in texts if path.match("ImageSets/Main/*.txt")]
+    lists = lists or [path for path in texts if path.match("ImageSets/*.txt")]
     homes = {path: next(p for p in path.parents if p.name == "ImageSets").parent for path in lists}
     for path, home in homes.items():
-        lines = read_lines(root / path)
+        lines = read_lines(folder.root / path, options)
         flagged = all(line.split()[1:] in (["1"], ["0"], ["-1"]) for line in lines)
         if not lines or (flagged and "_" in path.stem):
             continue  # Such as `dog_train.txt`: which images show one class.
@@ -97,11 +110,11 @@ def _listed_splits(
             items[xml or image or line] = _Item(line, image, xml)
         splits[path.stem] += items.values()
         if len(set(homes.values())) > 1:
-            splits[(home / path.stem).as_posix()] = list(items.values())
-    return dict(splits)
+            years[(home / path.stem).as_posix()] = list(items.values())
+    return dict(splits), years
 
 
-def _folder_splits(xmls: Index, images: Index, oddities: Oddities) -> dict[str, list[_Item]]:
+def _folder_splits(xmls: Index, images: Index, oddities: Oddities) -> _Splits:
     splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
     for xml, key in xmls.keys.items():
         image = images.partner(xml, xmls)
@@ -114,9 +127,9 @@ def _folder_splits(xmls: Index, images: Index, oddities: Oddities) -> dict[str, 
     return {str(split): items for split, items in splits.items()}
 
 
-def _parse(path: Path) -> _Annotation | None:
+def _parse(path: Path, options: ReadOptions) -> _Annotation | None:
     """None for an XML file of another kind."""
-    if not (data := path.read_bytes().lstrip()):
+    if not (data := read_bytes(path, options).lstrip()):
         raise UserError(f"{path} is empty. Restore it, or remove it.")
     try:
         root = ElementTree.fromstring(data)
@@ -127,10 +140,10 @@ def _parse(path: Path) -> _Annotation | None:
     if root.tag != "annotation":
         return None
     level = [root]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         level = [child for element in level for child in element]
     if level:
-        raise UserError(f"{path} nests its tags more than {_MAX_DEPTH} deep.")
+        raise UserError(f"{path} nests its tags more than {MAX_DEPTH} deep.")
 
     def number(element: ElementTree.Element, tag: str, place: str, default: str = "") -> float:
         text = element.findtext(tag, "").strip() or default
@@ -144,7 +157,7 @@ def _parse(path: Path) -> _Annotation | None:
     height, width = (
         round(number(root, f"size/{side}", "size", "0")) for side in ("height", "width")
     )
-    annotation = _Annotation((height, width) if height and width else None, [], [], [])
+    annotation = _Annotation((height, width), [], [], [])
     for n, element in enumerate(root.iterfind("object"), 1):  # Not its `part` boxes.
         if not (name := element.findtext("name", "").strip()):
             raise UserError(f"{path}, object {n}: it has no <name>. Give its class.")

@@ -1,0 +1,117 @@
+"""The audit behind `check`: a config and its data, examined without training."""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxdet import detectors
+from jaxdet.checking import anchors
+from jaxdet.data import audit, loader
+from jaxdet.data.dataset import Dataset, Oddities
+from jaxdet.data.soundness import SKIPPED
+from jaxdet.data.splits import Splits
+from jaxdet.errors import UserError
+from jaxdet.inference import abstract_variables
+from jaxdet.training import start
+from jaxdet.viz import plots
+from jaxdet.viz.drawing import draw, encode, sheet
+
+_SAMPLES = 16
+
+
+class DataAudit(NamedTuple):
+    splits: Splits
+    datasets: dict[str, Dataset]
+    oddities: dict[str, Oddities]  # By where they are.
+    faults: list[str]  # What would stop a run.
+
+
+class ConfigAudit(NamedTuple):
+    config: ConfigDict  # Resolved.
+    training: Dataset
+    boxes: np.ndarray  # On the network's canvas.
+    remarks: list[str]
+    anchors: anchors.Report | None
+
+
+@contextlib.contextmanager
+def _unsummarised() -> Iterator[None]:
+    """Oddities are to be listed in full, so their one-line warnings would only repeat that."""
+    log = logging.getLogger(Oddities.__module__)
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
+
+
+def audit_data(config: ConfigDict) -> DataAudit:
+    """Every split. It goes on past missing images, so as to tell all that is wrong at once."""
+    lenient, datasets, faults = copy.deepcopy(config), {}, []
+    lenient.data.skip_missing = True
+    with _unsummarised():
+        splits = Splits(lenient)
+        for name in splits.source.splits:
+            try:
+                datasets[name] = splits.split(name)
+            except UserError as error:
+                faults.append(str(error))
+    if not datasets:
+        raise UserError("\n".join(faults))
+    for name, dataset in datasets.items():
+        if (lost := dataset.oddities.get(SKIPPED)) and not config.data.skip_missing:
+            faults.append(
+                f"Split {name}: {len(lost)} images are missing or unreadable, such as {lost[0]}.\n"
+                "Restore them, or go on without them with --config.data.skip_missing=True."
+            )
+    oddities = {
+        "The dataset": Oddities(
+            splits.source.oddities, audit.overlaps(datasets, config.data.group_by)
+        ),
+        **{f"Split {name}": Oddities(dataset.oddities) for name, dataset in datasets.items()},
+    }
+    return DataAudit(splits, datasets, oddities, faults)
+
+
+def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
+    """What training would start from. No weights are loaded or downloaded."""
+    training = splits.for_training()
+    scored = {name: splits.for_scoring(name, training.class_names) for name in splits.eval_names}
+    config = start.resolve(config, training, scored)
+    abstract_variables(config, detectors.build(config, len(training.class_names)))
+    boxes, views = audit.placed_boxes(training, config.data)
+    grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
+    report = anchors.examine(boxes, views, config, *grids(config)) if grids else None
+    return ConfigAudit(
+        config, training, boxes, audit.remarks(training, scored, config.data), report
+    )
+
+
+def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
+    """Files, by name."""
+    counts = {name: audit.class_counts(dataset)[1] for name, dataset in data.datasets.items()}
+    class_names, report = setup.training.class_names, setup.anchors
+    files = {
+        "classes.png": plots.class_bars(counts, class_names),
+        "sizes.png": plots.box_sizes(
+            setup.boxes, setup.config.data.size, report.shapes if report else None
+        ),
+    }
+    if report:
+        fits = {"now": report.now.ious} | {
+            f"suggestion {n}": f.ious for n, f in enumerate(report.better, 1)
+        }
+        files["anchors.png"] = plots.anchor_fits(fits, report.threshold)
+    config = copy.deepcopy(setup.config)
+    config.train.batch_size = _SAMPLES  # The stream of examples is the same for any batch size.
+    batch = loader.train_batches(setup.training, config)[0]
+    drawn = [
+        draw(image, batch.truth.take(i), class_names, sides=(384, 512))
+        for i, image in enumerate(batch.images)
+    ]
+    return files | {"samples.jpg": encode(sheet(drawn, columns=4), ".jpg")}

@@ -1,0 +1,101 @@
+"""The findings of `check`, in the terminal."""
+
+import collections
+import shlex
+
+import numpy as np
+
+from jaxdet.checking import ConfigAudit, DataAudit
+from jaxdet.checking.anchors import Fit, Report
+from jaxdet.cli.tables import plain_console, print_table
+from jaxdet.data.audit import TINY, class_counts
+from jaxdet.data.tiles import tile_size
+
+
+def print_data(audit: DataAudit) -> None:
+    console, datasets = plain_console(), audit.datasets
+    console.print(f"Dataset: {audit.splits.source.about}", style="bold")
+    rows = []
+    for name, dataset in datasets.items():
+        counts, (height, width) = dataset.box_counts(), np.median(dataset.sizes, 0)
+        numbers = (
+            len(dataset),
+            counts.sum(),
+            dataset.ignored.sum(),
+            (counts == 0).sum(),
+            counts.max(),
+        )
+        rows.append([name, *(f"{number:,}" for number in numbers), f"{width:.0f}x{height:.0f}"])
+    headings = (
+        "Split",
+        "Images",
+        "Boxes",
+        "Of them\nignored",
+        "Empty\nimages",
+        "Most in\nan image",
+        "Median\nsize",
+    )
+    print_table(console, headings, rows)
+
+    counted, names = {n: class_counts(d) for n, d in datasets.items()}, audit.splits.class_names
+    rows = [
+        [name, *(f"{images[label]:,} / {boxes[label]:,}" for images, boxes in counted.values())]
+        for label, name in enumerate(names)
+    ]
+    print_table(console, ["Class: images / boxes", *datasets], rows)
+
+    for where, oddities in audit.oddities.items():
+        for kind, files in oddities.items():
+            console.print(f"\n{where}: {kind}: {len(files)}", style="bold")
+            tally = collections.Counter(files).items()
+            console.out("\n".join(f"  {file}" + f" ({n})" * (n > 1) for file, n in tally))
+    if not any(audit.oddities.values()):
+        console.print("\nNo oddities, and no image in two splits.")
+
+
+def print_setup(audit: ConfigAudit) -> None:
+    console, data, train = plain_console(), audit.config.data, audit.config.train
+    tiles = f", in tiles of {tile_size(data)} pixels" if tile_size(data) else ""
+    console.print(
+        f"\nTraining: {len(audit.training):,} images{tiles}, at {data.size[1]}x{data.size[0]}; "
+        f"{train.steps:,} steps of {train.batch_size}; scored on {', '.join(data.eval_splits)}",
+        style="bold",
+    )
+    sides = audit.boxes[:, 2:] - audit.boxes[:, :2]
+    rows = [
+        [name, *(f"{value:.1f}" for value in np.quantile(values, [0, 0.05, 0.5, 0.95, 1]))]
+        for name, values in zip(("Width", "Height"), sides.T, strict=True)
+    ]
+    print_table(console, ["Box sizes after resizing", "Least", "5%", "Median", "95%", "Most"], rows)
+    console.print(f"\nBoxes under {TINY} pixels across: {(sides.min(1) < TINY).mean():.1%}")
+    for remark in audit.remarks:
+        console.print(remark)
+    if audit.anchors:
+        _print_anchors(audit.anchors)
+
+
+def _print_anchors(report: Report) -> None:
+    def row(name: str, fit: Fit) -> list[str]:
+        missed = (fit.ious < report.threshold).mean()
+        return [name, f"{fit.anchors:,}", f"{missed:.1%}", f"{fit.ious.mean():.2f}"]
+
+    console, better = (
+        plain_console(),
+        {f"suggestion {n}": f for n, f in enumerate(report.better, 1)},
+    )
+    headings = (
+        "Anchors",
+        "Count",
+        f"Boxes with no anchor\nat IoU {report.threshold:g}",
+        "Mean\nbest IoU",
+    )
+    print_table(console, headings, [row(*pair) for pair in {"now": report.now, **better}.items()])
+    console.print(f"\nBoxes that the matcher leaves with no anchor at all: {report.unmatched:.1%}")
+    for name, fit in better.items():
+        flags = (
+            f"--config.model.anchors.{key}={value}".replace(" ", "")
+            for key, value in fit.changes.items()
+        )
+        console.print(f"For {name}: {shlex.join(flags)}")
+    if not better:
+        console.print("No clearly better anchors were found.")

@@ -1,0 +1,124 @@
+"""What is worth knowing about a dataset before training on it."""
+
+import collections
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxdet.data.composing import group_of
+from jaxdet.data.dataset import Dataset, Oddities
+from jaxdet.data.geometry import Placement
+from jaxdet.data.layout import usual_name
+from jaxdet.data.tiles import tile_size
+from jaxdet.errors import first_few
+from jaxdet.structs import Instances
+
+TINY = 4  # Pixels. A box with a shorter side is hardly there for a network.
+_ALIKE = 24  # Bits of 256 in which two looks may differ. Unrelated photographs differ in about 128.
+
+
+def class_counts(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The images and the boxes of each class, without ignore regions."""
+    objects, classes = dataset.objects.compress(~dataset.ignored), len(dataset.class_names)
+    pairs = np.unique(objects["image"].astype(np.int64) * classes + objects["label"])
+    return np.bincount(pairs % classes, minlength=classes), np.bincount(
+        objects["label"], minlength=classes
+    )
+
+
+def overlaps(splits: Mapping[str, Dataset], group_by: str = "") -> Oddities:
+    """Copies within a split, and images or groups that two splits share."""
+    found, copies = Oddities(), {name: _by_digest(dataset) for name, dataset in splits.items()}
+    for name in splits:
+        repeated = (names for names in copies[name].values() if len(names) > 1)
+        found[f"copies within '{name}'"] = [" = ".join(names) for names in repeated]
+    for a, b in itertools.combinations(splits, 2):
+        if {usual_name(a), usual_name(b)} in ({"trainval", "train"}, {"trainval", "val"}):
+            continue  # It is meant to hold them both.
+        shared = [
+            (copies[a][digest][0], names[0])
+            for digest, names in copies[b].items()
+            if digest in copies[a]
+        ]
+        found[f"images in both '{a}' and '{b}'"] = [" = ".join(dict.fromkeys(p)) for p in shared]
+        found[f"images of '{b}' that look like one of '{a}'"] = _alike(splits[a], splits[b])
+        if group_by:
+            ours, theirs = ({group_of(r, group_by) for r in splits[n].records} for n in (a, b))
+            found[f"groups in both '{a}' and '{b}'"] = sorted(ours & theirs)
+    return Oddities(found)
+
+
+def _by_digest(dataset: Dataset) -> dict[bytes, list[str]]:
+    names = collections.defaultdict(list)
+    for record in dataset.records:
+        if record.seen:
+            names[record.seen.digest].append(record.name)
+    return dict(names)
+
+
+def _alike(a: Dataset, b: Dataset) -> list[str]:
+    """Such as a copy that was resized or saved again. Exact copies are left out."""
+    digests = _by_digest(a)
+    ours = {r.seen.look: r.name for r in a.records if r.seen and r.seen.look}
+    theirs = [
+        (r.seen.look, r.name)
+        for r in b.records
+        if r.seen and r.seen.look and r.seen.digest not in digests
+    ]
+    # Looks that differ in few bits almost surely agree in one of their sixteen pairs of bytes, so
+    # only those are compared. The first pair holds the coarsest shapes, which many images share.
+    buckets = collections.defaultdict(list)
+    for look, start in itertools.product(ours, range(2, 32, 2)):
+        buckets[start, look[start : start + 2]].append(look)
+    pairs = []
+    for look, name in theirs:
+        near = (
+            o
+            for start in range(2, 32, 2)
+            for o in buckets.get((start, look[start : start + 2]), ())[:50]
+        )
+        bits = int.from_bytes(look)
+        if twin := next(
+            (o for o in near if (int.from_bytes(o) ^ bits).bit_count() <= _ALIKE), None
+        ):
+            pairs.append(f"{ours[twin]} ~ {name}")
+    return pairs
+
+
+def placed_boxes(dataset: Dataset, data: ConfigDict) -> tuple[np.ndarray, np.ndarray]:
+    """Each object on the network's canvas, unaugmented, and a number for its image or tile."""
+    objects, tile = dataset.objects.compress(~dataset.ignored), tile_size(data)
+    windows = np.minimum(dataset.sizes, tile) if tile else dataset.sizes
+    distinct, which = np.unique(windows, axis=0, return_inverse=True)
+    unit = Instances.of([[0, 0, 0, 0], [1, 1, 1, 1]], [0, 0])
+    placements = (Placement.of((h, w), data.size, data.resize) for h, w in distinct.tolist())
+    zero, one = np.stack([p.place(unit).boxes for p in placements], 1)[:, which[objects["image"]]]
+    sides = windows[objects["image"], ::-1]
+    cells = (objects["box"][:, :2] + objects["box"][:, 2:]) / 2 // sides
+    boxes = (objects["box"] - np.tile(cells * sides, 2)) * (one - zero) + zero
+    views = (objects["image"].astype(np.int64) << 32) + (cells @ [1, 2**16]).astype(np.int64)
+    return boxes.astype(np.float32), views
+
+
+def remarks(training: Dataset, scored: Mapping[str, Dataset], data: ConfigDict) -> list[str]:
+    """The quick part of `check`: what is wrong with these splits as a whole, for this config."""
+    names, lines = np.array(training.class_names, object), []
+    trained = class_counts(training)[1] > 0
+    if not trained.all():
+        listed = first_few(names[~trained].tolist())
+        lines.append(f"Classes with no object to train on: {(~trained).sum()} ({listed})")
+    for name, split in scored.items():
+        if (unscored := trained & (class_counts(split)[1] == 0)).any():
+            listed = first_few(names[unscored].tolist())
+            lines.append(
+                f"Classes with no object to score in '{name}': {unscored.sum()} ({listed})"
+            )
+    boxes, _ = placed_boxes(training, data)
+    if (tiny := ((boxes[:, 2:] - boxes[:, :2]).min(1) < TINY).mean()) > 0.05:
+        lines.append(
+            f"{tiny:.0%} of the boxes are under {TINY} pixels across at "
+            f"{data.size[1]}x{data.size[0]}. Raise data.size, or put random_tile first in data.augment."
+        )
+    return lines

@@ -1,0 +1,67 @@
+"""Augmentations: pure functions of an example and a generator. Resizing comes after them all."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.random import Generator
+
+from jaxdet.data.augment import color, geometric, mixing
+from jaxdet.data.augment.context import Context
+from jaxdet.data.dataset import Example
+from jaxdet.errors import UserError
+from jaxdet.parts import Parts
+
+AUGMENTATIONS = Parts(
+    flip=geometric.flip,
+    quarter_turn=geometric.quarter_turn,
+    rotate=geometric.rotate,
+    scale_jitter=geometric.scale_jitter,
+    zoom_out=geometric.zoom_out,
+    ssd_crop=geometric.ssd_crop,
+    crop_to_aspect=geometric.crop_to_aspect,
+    pad_to_aspect=geometric.pad_to_aspect,
+    random_tile=geometric.random_tile,
+    color_jitter=color.color_jitter,
+    hsv=color.hsv,
+    greyscale=color.greyscale,
+    mosaic=mixing.mosaic,
+    mixup=mixing.mixup,
+)
+
+Pipeline = Callable[[Example, Generator, Callable[[], Example]], Example]
+
+
+def pipeline(sections: Sequence[Mapping[str, Any]], class_names: tuple[str, ...]) -> Pipeline:
+    """A list of augmentations as one. Its last argument gives examples to those that mix them."""
+    steps = [(section["name"], *_bound(section)) for section in sections]
+
+    def run(
+        example: Example, rng: Generator, another: Callable[[], Example], count: int = len(steps)
+    ) -> Example:
+        for done, (name, augment, takes_context) in enumerate(steps[:count]):
+            context = Context(class_names, lambda done=done: run(another(), rng, another, done))  # type: ignore[misc]
+            example = augment(example, rng, context) if takes_context else augment(example, rng)
+            if not isinstance(example, Example):
+                raise UserError(
+                    f"data.augment: '{name}' returned {type(example).__name__}. Return an example, "
+                    "as in example._replace(image=...)."
+                )
+        return example
+
+    return run
+
+
+def _bound(section: Mapping[str, Any]) -> tuple[Callable[..., Any], bool]:
+    """The function, and whether it takes a context."""
+    augment = AUGMENTATIONS.bind(section)
+    signature = inspect.signature(augment)
+    takes_context = list(signature.parameters)[2:3] == ["context"] and "context" not in section
+    try:
+        signature.bind(*range(2 + takes_context))
+    except TypeError as error:
+        raise UserError(
+            f"data.augment: '{section['name']}' must take (example, rng, *, settings) or "
+            f"(example, rng, context, *, settings): {error}."
+        ) from error
+    return augment, takes_context

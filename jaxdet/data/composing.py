@@ -1,0 +1,152 @@
+"""A dataset as a config asks for it: joined with others, its classes chosen, its splits drawn."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdet.data.dataset import Dataset, Oddities, Record
+from jaxdet.data.layout import usual_name
+from jaxdet.data.opening import open_one
+from jaxdet.data.options import SourceOptions
+from jaxdet.data.source import Source
+from jaxdet.errors import UserError, suggest
+
+AGNOSTIC = "object"
+
+
+def open_source(
+    options: SourceOptions, seed: int = 0, *, thorough: bool = True, strict: bool = True
+) -> Source:
+    """Without `strict`, options may name classes that the data lacks, as a trained model's may."""
+    datasets = options.datasets()
+    sources = [open_one(dataset, thorough) for dataset in datasets]
+    if strict:
+        _require("rename", [old for old, _ in options.rename], sources)
+        for item, source in zip(options.join, sources[1:], strict=True):
+            _require("join", [old for old, _ in item.get("rename", ())], [source])
+    sources = [_renamed(s, dict(d.rename)) for s, d in zip(sources, datasets, strict=True)]
+    source = _joined(sources) if options.join else sources[0]
+    if strict:
+        _require("classes", options.classes, [source])
+        _require("ignore_classes", options.ignore_classes, [source])
+    source = _selected(source, options)
+    return _divided(source, options, seed) if options.divide else source
+
+
+def _require(field: str, names: Sequence[str], sources: Sequence[Source]) -> None:
+    known = dict.fromkeys(name for source in sources for name in source.class_names)
+    for name in names:
+        if name not in known:
+            raise UserError(f"data.{field}: there is no class '{name}'. {suggest(name, known)}")
+
+
+def _renamed(source: Source, becomes: dict[str, str]) -> Source:
+    names = tuple(dict.fromkeys(becomes.get(name, name) for name in source.class_names))
+    return source.map(lambda _, dataset: dataset.with_classes(names, becomes), names)
+
+
+def _selected(source: Source, options: SourceOptions) -> Source:
+    kept = dict.fromkeys(options.classes or source.class_names)
+    names = tuple(name for name in kept if name not in options.ignore_classes)
+    becomes: dict[str, str | None] = dict.fromkeys(options.ignore_classes)
+    if options.class_agnostic:
+        becomes |= {name: "" for name in source.class_names if name not in (*names, *becomes)}
+        becomes, names = becomes | dict.fromkeys(names, AGNOSTIC), (AGNOSTIC,)
+    return source.map(lambda _, dataset: dataset.with_classes(names, becomes), names)
+
+
+def _joined(sources: Sequence[Source]) -> Source:
+    """Split by split. An image's name starts with the number of its dataset, from 1."""
+    class_names = tuple(dict.fromkeys(name for source in sources for name in source.class_names))
+    members = collections.defaultdict[str, list[tuple[int, str]]](list)
+    for number, source in enumerate(sources):
+        training = source.find("train")
+        for split in source.splits:
+            members["train" if split == training else usual_name(split)].append((number, split))
+
+    def read(pairs: list[tuple[int, str]]) -> Dataset:
+        parts = []
+        for number, split in pairs:
+            part = sources[number].read(split)
+            records = [r._replace(name=f"{number + 1}/{r.name}", id=None) for r in part.records]
+            parts.append(dataclasses.replace(part, records=records, class_ids={}))
+        return Dataset.joined(parts, class_names)
+
+    return Source(
+        class_names,
+        {split: functools.partial(read, pairs) for split, pairs in members.items()},
+        oddities=Oddities(*(source.oddities for source in sources)),
+        about=", joined with ".join(source.about for source in sources),
+    )
+
+
+def _divided(source: Source, options: SourceOptions, seed: int) -> Source:
+    """All the labelled splits, pooled and drawn anew. An image that is in two counts once."""
+    shares = {n: s for n, s in zip(("train", "val", "test"), options.divide, strict=False) if s}
+
+    @functools.cache
+    def drawn() -> dict[str, Dataset]:
+        parts = [part for split in source.splits if len((part := source.read(split)).objects)]
+        if not parts:
+            raise UserError("data.divide: the dataset has no labels.")
+        pool = Dataset.joined(parts, source.class_names)
+        pool = pool.take([*{str(record.file): i for i, record in enumerate(pool.records)}.values()])
+        lots = draw(pool, [*shares.values()][::-1], seed, options.group_by, copies_together=True)
+        blank = Oddities()  # They are told once, with the first split.
+        return {
+            name: dataclasses.replace(
+                pool.take(sorted(lot)), oddities=blank if n else pool.oddities
+            )
+            for n, (name, lot) in enumerate(zip(shares, lots[::-1], strict=True))
+        }
+
+    splits = {name: functools.partial(lambda name: drawn()[name], name) for name in shares}
+    return dataclasses.replace(source, splits=splits, parts={}, named="")
+
+
+def group_of(record: Record, group_by: str) -> str:
+    """What the pattern's first group, or else all of it, matches in the image's name."""
+    if not group_by:
+        return record.name
+    if not (found := re.search(group_by, record.name)):
+        raise UserError(
+            f"data.group_by: '{group_by}' does not match the image '{record.name}'.\n"
+            "It must find the group in every name, as '(.*)_' does in 'video3_0071.jpg'."
+        )
+    return (found[1] if found.groups() else found[0]) or ""
+
+
+def draw(
+    dataset: Dataset, shares: Sequence[float], seed: int, group_by: str, copies_together: bool
+) -> list[list[int]]:
+    """The images of each share, none empty, with no group divided.
+
+    The draw goes by name, so neither the order of the files nor their place changes it.
+    """
+    groups, first_copy = collections.defaultdict[str, list[int]](list), dict[bytes, str]()
+    for index, record in sorted(enumerate(dataset.records), key=lambda pair: pair[1].name):
+        group = group_of(record, group_by)
+        if copies_together and not group_by and record.seen:
+            group = first_copy.setdefault(record.seen.digest, group)
+        groups[group].append(index)
+    if len(groups) < len(shares):
+        what = f"groups by data.group_by ({len(groups)})" if group_by else "images"
+        raise UserError(
+            f"There are too few {what} to hold any out. To score on the training images, say "
+            "--config.data.eval_splits=train."
+        )
+    ranked = sorted(groups, key=lambda name: hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest())
+    ends, cuts = np.cumsum([len(groups[name]) for name in ranked]), [0]
+    for number, share in enumerate(np.cumsum(shares)[:-1], 1):
+        nearest = 1 + int(abs(ends - round(share * len(dataset))).argmin())
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(ranked) - len(shares) + number))
+    return [
+        [index for name in ranked[start:end] for index in groups[name]]
+        for start, end in zip(cuts, [*cuts[1:], len(ranked)], strict=True)
+    ]

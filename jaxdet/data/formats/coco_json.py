@@ -1,0 +1,343 @@
+"""Parsing a COCO file into columns, in time and memory near its own size.
+
+Polygons are most of a file. They are stepped over, and read from their place when asked for.
+"""
+
+import collections
+import contextlib
+import functools
+import mmap
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import hotcoco
+import msgspec
+import numpy as np
+
+from jaxdet.data.dataset import OBJECT, Id
+from jaxdet.data.files import MAX_DEPTH, opening, read_text, stamp
+from jaxdet.data.images import Size
+from jaxdet.data.masks import Mask
+from jaxdet.data.options import ReadOptions
+from jaxdet.errors import UserError
+
+T = TypeVar("T")
+Buffer = mmap.mmap | bytes
+
+_CHUNK = 8192
+_Side = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
+
+
+class Category(msgspec.Struct):
+    id: Id
+    name: str
+    supercategory: str | None = None
+
+
+class Contents(msgspec.Struct):
+    """What is kept of a file."""
+
+    names: list[str]
+    sizes: list[Size]
+    ids: list[Id]
+    categories: list[Category]
+    used: list[int]  # The places in `categories` that some object has as its label.
+    objects: bytes  # Of `OBJECT`. An object's `mask` is its annotation's number.
+    spans: bytes  # int64 `[annotations, 2]`: where each starts and ends in the file.
+    odd: dict[str, list[int]]  # Images, by kind of oddity.
+
+    def used_names(self) -> list[str]:
+        return [self.categories[place].name for place in self.used]
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: int | float | str
+    file_name: str | None = None
+    coco_url: str | None = None  # All that LVIS gives.
+    height: _Side | None = None
+    width: _Side | None = None
+
+
+class _Opening(msgspec.Struct, array_like=True, gc=False):
+    """Enough of a polygon to tell that it has three points. The parser skips the rest."""
+
+    x1: Any = None
+    y1: Any = None
+    x2: Any = None
+    y2: Any = None
+    x3: Any = None
+    y3: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | None = False
+    ignore: bool | None = False
+    segmentation: list[_Opening | float | dict] | dict | str | None = None
+
+
+class _Outlined(msgspec.Struct):
+    segmentation: Any = None
+
+
+def resembles(path: Path) -> bool:
+    """A file that is cut short counts, so that it is reported and not passed over."""
+    if not opening(path).lstrip().startswith("{"):
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        wide = b"\0" in data[:4]  # UTF-16.
+
+        def has(key: str) -> bool:
+            return (
+                data.find(f'"{key}"'.encode("utf-16-le")[:-1] if wide else f'"{key}"'.encode()) >= 0
+            )
+
+        whole = data[-256:].rstrip(b" \t\r\n\0").endswith(b"}")
+        return has("images") and (has("annotations") or has("categories") or not whole)
+
+
+def _open(path: Path, options: ReadOptions) -> Buffer:
+    """As UTF-8. A plain file is mapped, not copied."""
+    with path.open("rb") as file:
+        if file.read(1) in (b"{", b" ", b"\n"):
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return read_text(path, options).encode()
+
+
+def _release(data: Buffer) -> None:
+    """Let the pages that have been read leave this process's memory."""
+    if isinstance(data, mmap.mmap):
+        data.madvise(mmap.MADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def _explained(path: Path, data: Buffer, place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("- at `$.", "in `").replace("- at `$", "in `")
+        raise UserError(
+            f"{path}{place}: {cause}.\nMend it there, as a COCO file has it."
+        ) from error
+    except msgspec.DecodeError as error:
+        if found := re.search(r" \(byte (\d+)\)", str(error)):
+            before = np.frombuffer(data, np.uint8, min(int(found[1]), len(data)))
+            place = f", line {1 + np.count_nonzero(before == 10)}"
+        raise UserError(
+            f"{path}{place} is not sound JSON: {error}.\nMend or restore it."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}{place} is not UTF-8. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} nests its brackets more than {MAX_DEPTH} deep.") from error
+
+
+def _decoded(
+    path: Path, data: Buffer, key: str, items: Sequence[msgspec.Raw], kind: type[T], first: int = 0
+) -> list[T]:
+    decode, done = msgspec.json.Decoder(kind, strict=False).decode, list[T]()
+    try:
+        done.extend(map(decode, items))
+    except (ValueError, RecursionError):
+        with _explained(path, data, f", {key}[{first + len(done)}]"):
+            raise
+    return done
+
+
+def _refuse_depth(values: list[Any]) -> None:
+    for _ in range(MAX_DEPTH):
+        values = [msgspec.json.decode(v) if isinstance(v, msgspec.Raw) else v for v in values]
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in values if type(v) in (dict, list)
+        )
+        values = [item for items in inner for item in items]
+    if values:
+        raise RecursionError
+
+
+def _places(path: Path, what: str, ids: Sequence[Id | float]) -> dict[Id | float, int]:
+    places = {id: place for place, id in enumerate(ids)}
+    if len(places) < len(ids):
+        [(id, _)] = collections.Counter(ids).most_common(1)
+        raise UserError(f"{path}: two {what} have the id {id!r}. Give each its own.")
+    return places
+
+
+def _look_up(places: dict[Id | float, int], ids: list[Id | float]) -> np.ndarray:
+    """-1 where there is no such id. Writers mix `7` and `"7"`."""
+    found = np.array([places.get(id, -1) for id in ids], np.int32)
+    for row in np.flatnonzero(found < 0):
+        text = str(ids[row])
+        found[row] = places.get(int(text) if text.isdecimal() and text == ids[row] else text, -1)
+    return found
+
+
+def parse(path: Path, options: ReadOptions) -> Contents:
+    data = _open(path, options)
+    with _explained(path, data):
+        member = list[msgspec.Raw] | dict | str | float | bool | None
+        top: Any = msgspec.json.decode(data, type=dict[str, member])
+        _refuse_depth([value for key, value in top.items() if key not in ("images", "annotations")])
+    _release(data)
+    top["annotations"] = top.get("annotations") or []  # A test split may have none.
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(top.get(key), list):
+            raise UserError(f"{path} has no list of `{key}`, so it is not a COCO annotation file.")
+
+    images = _decoded(path, data, "images", top.pop("images"), _Image)
+    names = [i.file_name or "/".join((i.coco_url or "").split("/")[-2:]) for i in images]
+    if "" in names:
+        raise UserError(f"{path}, images[{names.index('')}]: it has no `file_name`. Give one.")
+    sizes = [(round(image.height or 0), round(image.width or 0)) for image in images]
+    ids = [int(image.id) if isinstance(image.id, float) else image.id for image in images]
+    categories = _categories(path, data, top["categories"])
+    image_places = _places(path, "images", ids)
+    labels = _places(path, "categories", [category.id for category in categories])
+
+    raws, odd = top["annotations"], collections.defaultdict[str, list[int]](list)
+    objects, spans = np.zeros(len(raws), OBJECT), np.zeros((len(raws), 2), np.int64)
+    for first in range(0, len(raws), _CHUNK):
+        chunk = slice(first, first + _CHUNK)
+        items, rows = (
+            _decoded(path, data, "annotations", raws[chunk], _Annotation, first),
+            objects[chunk],
+        )
+        spans[chunk] = _spans(data, raws[chunk])
+        rows["image"] = _look_up(image_places, [item.image_id for item in items])
+        rows["label"] = _look_up(labels, [item.category_id for item in items])
+        for column, key in ("image", "image_id"), ("label", "category_id"):
+            for row in np.flatnonzero(rows[column] < 0)[:1]:
+                raise UserError(
+                    f"{path}, annotations[{first + row}]: its `{key}` is "
+                    f"{getattr(items[row], key)!r}, which the file does not list. Add or mend it."
+                )
+        for row in [row for row, item in enumerate(items) if not _is_plain(item)]:
+            image = int(rows["image"][row])
+            with _explained(path, data, place := f", annotations[{first + row}]"):
+                outline = msgspec.json.decode(raws[first + row], type=_Outlined).segmentation
+            for kind in _complete(items[row], outline, sizes[image], f"{path}{place}"):
+                odd[kind].append(image)
+        boxes = np.array([item.bbox for item in items])
+        with np.errstate(over="ignore", invalid="ignore"):  # Refused with the other formats' boxes.
+            rows["box"] = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+        rows["area"] = [item.area or 0 for item in items]
+        rows["crowd"] = [item.iscrowd or False for item in items]
+        rows["difficult"] = [item.ignore or False for item in items]
+        rows["mask"] = [first + row if item.segmentation else -1 for row, item in enumerate(items)]
+        _release(data)
+    del raws, top
+    used = np.flatnonzero(np.bincount(objects["label"])).tolist()
+    table = objects.take(np.argsort(objects["image"], kind="stable")).tobytes()
+    return Contents(names, sizes, ids, categories, used, table, spans.tobytes(), dict(odd))
+
+
+def _categories(path: Path, data: Buffer, items: list[msgspec.Raw]) -> list[Category]:
+    """In the order of their ids."""
+
+    class Written(msgspec.Struct):
+        id: int | str
+        name: str | int
+        supercategory: Any = None
+
+    categories = [
+        Category(item.id, str(item.name).strip() or str(item.id), str(item.supercategory).strip())
+        for item in _decoded(path, data, "categories", items, Written)
+    ]
+    return sorted(categories, key=lambda category: (len(str(category.id)), str(category.id)))
+
+
+def _spans(data: Buffer, raws: Sequence[msgspec.Raw]) -> np.ndarray:
+    """Where consecutive objects of a list lie. A `Raw` is a view of the decoded buffer."""
+    end = np.frombuffer(raws[0], np.uint8).ctypes.data - np.frombuffer(data, np.uint8).ctypes.data
+    lengths, find = list(map(len, raws)), data.find
+    ends = np.array([end := find(b"{", end) + length for length in lengths])
+    return np.column_stack([ends - lengths, ends])
+
+
+def _is_plain(item: _Annotation) -> bool:
+    """Whether it has a box and, if it has a mask, an area and only polygons of three points."""
+    if not item.bbox or len(item.bbox) != 4:
+        return False
+    if not item.segmentation:
+        return True
+    for part in item.segmentation:
+        if type(part) is not _Opening or part.y3 is None:
+            return False
+    return bool(item.area)
+
+
+def _complete(item: _Annotation, outline: Any, size: Size, place: str) -> list[str]:
+    """Check its mask in full, and take from that a box or an area that it lacks."""
+    try:
+        mask, thin = _as_mask(outline, size)
+        oddities = ["polygons dropped for having under three points"] * thin
+    except ValueError:
+        mask, oddities = None, ["masks dropped as damaged, or as not of their image's size"]
+    if isinstance(mask, dict):
+        item.bbox = item.bbox or tuple(hotcoco.mask.toBbox(mask))
+        item.area = item.area or float(hotcoco.mask.area(mask))
+    elif isinstance(mask, list):
+        points = np.concatenate(mask)
+        item.bbox = item.bbox or (*points.min(0), *np.ptp(points, axis=0))
+        item.area = item.area or sum(map(_polygon_area, mask))
+    else:
+        item.segmentation = None
+    if not item.bbox or len(item.bbox) != 4:
+        raise UserError(f"{place}: it needs a `bbox` of four numbers: x, y, width and height.")
+    return oddities
+
+
+def _polygon_area(points: np.ndarray) -> float:
+    x, y = (points - points[0]).T
+    return abs(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2
+
+
+def _as_mask(outline: Any, size: Size) -> tuple[Mask | None, int]:
+    """With the number of polygons left out as too short. `ValueError` if it is damaged."""
+    if not outline:
+        return None, 0
+    try:
+        if isinstance(outline, dict):
+            rle = {"size": outline["size"], "counts": outline["counts"]}
+            if all(size) and tuple(rle["size"]) != size:
+                raise ValueError("it is not of its image's size")
+            hotcoco.mask.area(rle)  # Which checks the run lengths.
+            return rle, 0
+        is_one = all(not isinstance(part, list) or len(part) == 2 for part in outline)
+        parts = [np.array(part, float).ravel() for part in ([outline] if is_one else outline)]
+    except (KeyError, TypeError, OverflowError) as error:
+        raise ValueError("it is neither polygons nor RLE") from error
+    if not all((abs(part) < 1e12).all() for part in parts):
+        raise ValueError("a coordinate is not a number")
+    polygons = [part[: len(part) // 2 * 2].reshape(-1, 2) for part in parts if len(part) >= 6]
+    return polygons or None, sum(0 < len(part) < 6 for part in parts)
+
+
+class Masks:
+    """Reads masks from their places in the file."""
+
+    def __init__(self, path: Path, spans: bytes, options: ReadOptions) -> None:
+        self._path, self._options, self._stamp = path, options, stamp(path)
+        self._spans = np.frombuffer(spans, np.int64).reshape(-1, 2)
+
+    @functools.cached_property
+    def _data(self) -> Buffer:
+        return _open(self._path, self._options)
+
+    def __call__(self, numbers: Sequence[int], size: Size) -> Iterator[Mask | None]:
+        if stamp(self._path) != self._stamp:
+            raise UserError(f"{self._path} has changed since it was opened. Run this again.")
+        for number in numbers:
+            start, end = self._spans[number]
+            try:
+                outline = msgspec.json.decode(self._data[start:end], type=_Outlined).segmentation
+                mask, _ = _as_mask(outline, size)
+            except ValueError as error:
+                place = f"{self._path}, annotations[{number}]"
+                raise UserError(f"{place}: its mask is damaged: {error}.") from error
+            yield mask

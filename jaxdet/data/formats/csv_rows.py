@@ -1,0 +1,237 @@
+"""CSV: a row per box, in pixels, and a file per split."""
+
+import collections
+import csv
+import functools
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxdet.data.dataset import Dataset, Object, Record
+from jaxdet.data.files import Folder, is_image, opening, read_text
+from jaxdet.data.locating import locate
+from jaxdet.data.options import ReadOptions
+from jaxdet.data.source import Source, by_file
+from jaxdet.errors import UserError
+
+SUFFIXES = (".csv", ".tsv")
+
+# What each column may be headed, in lower case and without punctuation, the surest first.
+_HEADINGS = {
+    "file": "filename file imagename imagefile imagepath filepath path imgname imgpath image img "
+    "imageid frame",
+    "class": "class classname label labelname category categoryname name classid categoryid type",
+    "x1": "xmin x1 minx left xtl bboxxmin bboxx bboxleft x",
+    "y1": "ymin y1 miny top ytl bboxymin bboxy bboxtop y",
+    "x2": "xmax x2 maxx right xbr bboxxmax",
+    "y2": "ymax y2 maxy bottom ybr bboxymax",
+    "w": "bboxwidth bboxw boxwidth w",
+    "h": "bboxheight bboxh boxheight h",
+    "width": "imagewidth imgwidth width",
+    "height": "imageheight imgheight height",
+    "difficult": "difficult isdifficult ignore",
+    "crowd": "iscrowd crowd",
+}
+# Without a header: keras-retinanet's columns, the same with the class first, and the TF API's.
+_LAYOUTS = [
+    ("file", "x1", "y1", "x2", "y2", "class"),
+    ("file", "class", "x1", "y1", "x2", "y2"),
+    ("file", "width", "height", "class", "x1", "y1", "x2", "y2"),
+    ("file", "x1", "y1", "x2", "y2"),
+]
+_FLAGS = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+_TITLE_ROWS = 10
+
+Line = tuple[int, list[str]]  # Its number, and its cells.
+Columns = dict[str, int]
+
+
+class _Row(NamedTuple):
+    file: str
+    size: tuple[int, int]
+    class_name: str  # Empty: the image has no object.
+    box: list[float]
+    crowd: bool
+    difficult: bool
+
+
+def find(folder: Folder) -> list[Path]:
+    def has_boxes(path: Path) -> bool:
+        try:
+            rows = itertools.islice(_lines(path, opening(path)), _TITLE_ROWS)
+            return any(_header(cells) or _is_data(cells) for _, cells in rows)
+        except UserError:
+            return False
+
+    return list(filter(has_boxes, folder.ending(*SUFFIXES)))
+
+
+def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
+    files = {path: _parse(path, read_text(path, options)) for path in paths}
+    class_names = sorted({row.class_name for rows in files.values() for row in rows} - {""})
+    labels = {name: label for label, name in enumerate(class_names)}
+
+    def dataset(path: Path) -> Dataset:
+        sizes: dict[str, tuple[int, int]] = {}
+        for row in files[path]:
+            if not all(sizes.setdefault(row.file, row.size)):
+                sizes[row.file] = row.size
+            elif all(row.size) and row.size != sizes[row.file]:
+                raise UserError(f"{path} gives {row.file} two sizes. Give its own in every row.")
+        records = [
+            Record(folder.name_of(file) if file else name, file, str(path), sizes[name])
+            for name, file in zip(sizes, locate(list(sizes), path, folder, options), strict=True)
+        ]
+        places = {name: index for index, name in enumerate(sizes)}
+        objects = [
+            Object(places[row.file], row.box, labels[row.class_name], row.crowd, row.difficult)
+            for row in files[path]
+            if row.class_name
+        ]
+        return Dataset.of(records, objects, class_names)
+
+    readers = {path: functools.partial(dataset, path) for path in paths}
+    return by_file(readers, class_names, folder.root)
+
+
+def _delimiter(text: str) -> str:
+    """The one that parts most of the first lines. Commas come last, as numbers may hold them."""
+    lines = text[: 2**14].splitlines()[:50]
+    scores = {mark: sum(line.count(mark) >= 4 for line in lines) for mark in "\t;|,"}
+    return max(scores, key=scores.__getitem__)
+
+
+def _lines(path: Path, text: str) -> Iterator[Line]:
+    """Without the empty ones."""
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=_delimiter(text), skipinitialspace=True
+    )
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Is a quote open?") from error
+
+
+def _header(cells: list[str]) -> Columns | None:
+    places = {re.sub(r"[\W_]", "", cell.casefold()): place for place, cell in enumerate(cells)}
+    columns = {}
+    for column, headings in _HEADINGS.items():
+        if found := [places[heading] for heading in headings.split() if heading in places]:
+            columns[column] = found[0]
+    if "file" not in columns and "name" in places:
+        columns["file"] = places["name"]
+        columns = {c: p for c, p in columns.items() if (c, p) != ("class", places["name"])}
+    if not {"x2", "w"} & columns.keys() and {"width", "height"} <= places.keys():
+        columns["w"], columns["h"] = places["width"], places["height"]  # The box's, then.
+        columns = {
+            c: p for c, p in columns.items() if c in "wh" or p not in (columns["w"], columns["h"])
+        }
+    ends = {"x2", "y2"} <= columns.keys() or {"w", "h"} <= columns.keys()
+    return columns if ends and {"file", "x1", "y1"} <= columns.keys() else None
+
+
+def _is_data(cells: list[str]) -> bool:
+    return len(cells) >= 5 and is_image(cells[0])
+
+
+def _parse(path: Path, text: str) -> list[_Row]:
+    lines, decimal_comma = list(_lines(path, text)), _delimiter(text) != ","
+    for place, (_, cells) in enumerate(lines[:_TITLE_ROWS]):
+        if columns := _header(cells):
+            _refuse_unheaded(path, cells, lines[place + 1 :], columns)
+            body = [line for line in lines[place + 1 :] if line[1] != cells]  # Files end to end.
+            return [_row(path, line, columns, decimal_comma) for line in body]
+        if _is_data(cells):
+            if place and sum(map(bool, lines[place - 1][1])) >= 5:
+                break  # A header that is not understood may put the columns in any order.
+            return _without_header(path, lines[place:], decimal_comma)
+    raise UserError(
+        f"{path}: its columns are not known.\n"
+        "Head them filename, class, xmin, ymin, xmax and ymax, in any order."
+    )
+
+
+def _refuse_unheaded(path: Path, header: list[str], body: list[Line], columns: Columns) -> None:
+    """More cells than headings: something holds the delimiter, and the columns have slipped."""
+    width = 1 + max(place for place, cell in enumerate(header) if cell)
+    for number, cells in body:
+        if any(cells[width:]):
+            raise UserError(
+                f"{path}, line {number}: it has more cells than the header's {width}.\n"
+                "Put quotes around a value that holds a comma, and write decimals with a point."
+            )
+
+
+def _without_header(path: Path, lines: list[Line], decimal_comma: bool) -> list[_Row]:
+    """By the one layout that makes sense of the rows."""
+    widths = collections.Counter(
+        1 + max(place for place, cell in enumerate(cells) if cell) for _, cells in lines
+    )
+    width = max((w for w in widths if w > 3), key=widths.__getitem__, default=6)
+    readings, faults = [], []
+    for layout in (layout for layout in _LAYOUTS if len(layout) == width):
+        columns = {column: place for place, column in enumerate(layout)}
+        try:
+            _refuse_unheaded(path, list(layout), lines, columns)
+            readings.append([_row(path, line, columns, decimal_comma) for line in lines])
+        except UserError as fault:
+            faults.append(fault)
+    if len(readings) > 1:  # Classes are numbers too.
+        readings = [rows for rows in readings if all(map(_is_upright, rows))] or readings
+    if len(readings) == 1 or (readings and readings[0] == readings[1]):
+        return readings[0]
+    if faults and not readings:
+        raise faults[0]
+    raise UserError(
+        f"{path} has no header, and its {width} columns can be read in more than one way.\n"
+        "Add a first line that names them, such as filename,class,xmin,ymin,xmax,ymax."
+    )
+
+
+def _is_upright(row: _Row) -> bool:
+    return not row.box or (row.box[2] >= row.box[0] and row.box[3] >= row.box[1])
+
+
+def _row(path: Path, line: Line, columns: Columns, decimal_comma: bool) -> _Row:
+    cells = {
+        name: line[1][place] if place < len(line[1]) else "" for name, place in columns.items()
+    }
+
+    def fault(column: str, mend: str) -> UserError:
+        place = f"line {line[0]}, column {1 + columns[column]}"
+        return UserError(f"{path}, {place}: {column} is '{cells[column]}'. {mend}")
+
+    def number(column: str, default: str = "") -> float:
+        text = cells.get(column) or default
+        if re.fullmatch(r"[1-9]\d?,\d{3}", text):
+            raise fault(column, "Is that a thousand, or a fraction? Write it without a comma.")
+        try:
+            if math.isfinite(value := float(text.replace(",", ".") if decimal_comma else text)):
+                return value
+        except ValueError:
+            pass
+        raise fault(column, "Give a number, such as 12 or 12.5.")
+
+    def flag(column: str) -> bool:
+        if (text := cells.get(column, "").casefold().removesuffix(".0")) not in _FLAGS:
+            raise fault(column, "Give 0 or 1.")
+        return _FLAGS[text]
+
+    if not cells["file"]:
+        raise fault("file", "Give the image's name in every row.")
+    size = round(number("height", "0")), round(number("width", "0"))
+    sized = "x2" not in columns or "y2" not in columns
+    corners = ("x1", "y1", "w", "h") if sized else ("x1", "y1", "x2", "y2")
+    if not any(cells[column] for column in corners) and not cells.get("class"):
+        return _Row(cells["file"], size, "", [], False, False)
+    x1, y1, x2, y2 = map(number, corners)
+    if not (class_name := cells.get("class", "object")):
+        raise fault("class", "Give the box's class.")
+    box = [x1, y1, x1 + x2, y1 + y2] if sized else [x1, y1, x2, y2]
+    return _Row(cells["file"], size, class_name, box, flag("crowd"), flag("difficult"))

@@ -1,0 +1,272 @@
+"""YOLO text: a file of labels per image, with rows `class x y width height` as shares of its size.
+
+Splits and names come from a `data.yaml` or a `.data` file. Without one, splits come from lists such
+as `train.txt`, else from folders, and names from a `.names` file or `classes.txt`.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdet.data.dataset import Dataset, Object, Oddities, Record
+from jaxdet.data.files import Folder, ImageFile, is_image, names_in, opening, read_lines, read_text
+from jaxdet.data.formats.yolo_project import Project, read_project
+from jaxdet.data.images import Size
+from jaxdet.data.layout import is_conventional, split_of
+from jaxdet.data.locating import locate
+from jaxdet.data.masks import Polygons
+from jaxdet.data.options import ReadOptions
+from jaxdet.data.source import Source, distinct
+from jaxdet.errors import UserError
+
+SUFFIXES = (".yaml", ".yml", ".data", ".txt")
+
+_NAMES_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "names.txt")
+_IMAGES = re.compile(r"(?i)(jpeg)?(images?|imgs?)")
+
+
+class _Row(NamedTuple):
+    line: int
+    label: int
+    box: tuple[float, float, float, float]
+    polygon: np.ndarray | None
+
+
+class _Item(NamedTuple):
+    name: str
+    image: ImageFile | None
+    labels: str  # The label file, or the list that names an absent image. Empty: there is none.
+
+
+def find(folder: Folder) -> list[Path]:
+    """The dataset's own file if it has one; else its lists; else the root, if it holds labels."""
+    for suffixes in ((".yaml", ".yml"), (".data",)):
+        # Training logs such as `args.yaml` have keys like `val` too, but no `names`.
+        paths = [(path, opening(path)) for path in folder.ending(*suffixes)]
+        if projects := [
+            path
+            for path, text in paths
+            if re.search(r"(?m)^\W*(names|classes|nc)\W*[:=]", text)
+            and re.search(r"(?m)^\W*(train\w*|val\w*|test|\w+: images/)\W*[:=\w]", text)
+        ]:
+            return projects
+    texts = folder.ending(".txt")
+    if not texts:
+        return []
+    stems = {os.path.splitext(os.path.basename(image))[0] for image in folder.images()}
+    if not any(path.stem in stems for path in texts):
+        return []
+    lists = [p for p in texts if p.stem not in stems and split_of(Path(p.name), Path())]
+    return [path for path in lists if is_image(_first_line(path))] or [folder.root]
+
+
+def _first_line(path: Path) -> str:
+    return opening(path).strip().partition("\n")[0].strip()
+
+
+def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
+    oddities, labels = Oddities(), _Labels(folder, options)
+    if paths[0].suffix.lower() in SUFFIXES[:3] and paths[0].is_file():
+        project = read_project(_only_project(paths), folder, options, oddities)
+    else:
+        lists = collections.defaultdict(list)
+        for path in paths:
+            lists[split_of(path, folder.root) or "train"].append(path)
+        project = Project(lists, None)
+    splits = {
+        split: list(dict.fromkeys(item for place in places for item in labels.items(place)))
+        for split, places in project.splits.items()
+    }
+    if list(paths) == [folder.root]:
+        splits = _by_folder([item for items in splits.values() for item in items], folder, oddities)
+    used = {item.labels for items in splits.values() for item in items}
+    oddities["label files with no image in any split, left out"] = labels.unused(used)
+
+    given = read_lines(Path(options.label_map).expanduser(), options) if options.label_map else None
+    given = given or project.names
+    rows = functools.cache(lambda file: _parse(Path(file), options, project.keypoints))
+    files = sorted(
+        {item.labels for items in splits.values() for item in items if item.image} - {""}
+    )
+    homes = dict.fromkeys(os.path.dirname(file) for file in files)
+    written = {home: tuple(given or labels.names_near(Path(home))) for home in homes}
+    if not all(written.values()):
+        unnamed = (file for file in files if not written[os.path.dirname(file)])
+        count = 1 + max((row.label for file in unnamed for row in rows(file)), default=-1)
+        numbers = tuple(map(str, range(min(count, options.max_classes + 1))))
+        written = {home: names or numbers for home, names in written.items()}
+        oddities["classes known only by number, for want of a classes.txt"] = list(numbers)
+    apart = {names: distinct(names, oddities) for names in dict.fromkeys(written.values())}
+    class_names = tuple(dict.fromkeys(n for names in apart.values() for n in names)) or (
+        *(given or ()),
+    )
+    places = {name: label for label, name in enumerate(class_names)}
+    tables = {home: [places[name] for name in apart[names]] for home, names in written.items()}
+
+    def dataset(items: list[_Item]) -> Dataset:
+        records, objects = [], []
+        for index, (name, image, file) in enumerate(items):
+            found = rows(file) if image and file else []
+            table = tables.get(os.path.dirname(file), [])
+            for number, row in enumerate(found):
+                if row.label >= len(table):
+                    raise UserError(
+                        f"{file}, line {row.line}: the class is {row.label}, but there are only "
+                        f"{len(table)} names.\nClasses count from 0. Mend the row, or add its name."
+                    )
+                mask = -1 if row.polygon is None else number
+                objects.append(Object(index, row.box, table[row.label], mask=mask))
+            records.append(Record(name, image, file, masks=functools.partial(_polygons, found)))
+        return Dataset.of(records, objects, class_names)
+
+    readers = {split: functools.partial(dataset, items) for split, items in splits.items()}
+    return Source(class_names, readers, oddities=oddities)
+
+
+def _only_project(paths: Sequence[Path]) -> Path:
+    nearest = [path for path in paths if len(path.parts) == min(len(p.parts) for p in paths)]
+    if len(nearest) > 1:
+        raise UserError(
+            f"data.path: {nearest[0]} and {nearest[1]} each describe a dataset. Name one."
+        )
+    return nearest[0]
+
+
+def _by_folder(items: list[_Item], folder: Folder, oddities: Oddities) -> dict[str, list[_Item]]:
+    splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
+    split = functools.cache(lambda place: split_of(Path(place), Path()))
+    for item in items:
+        splits[split(item.name.rpartition("/")[0])].append(item)
+    if loose := splits.pop(None, []):
+        if splits:
+            unlabelled = [item.name for item in loose if not item.labels]
+            oddities["images in no split and with no labels, left out"] = unlabelled
+            loose = [item for item in loose if item.labels]
+            oddities["images in no split's folder, taken as train"] = [item.name for item in loose]
+        splits["train"] += loose
+    return {str(name): items for name, items in splits.items() if items}
+
+
+@dataclasses.dataclass
+class _Labels:
+    """Pairs images with their label files, and those with their names."""
+
+    folder: Folder
+    options: ReadOptions
+    _homes: dict[str, list[tuple[Path, set[str]]]] = dataclasses.field(default_factory=dict)
+
+    def items(self, place: Path) -> list[_Item]:
+        """The images of a folder, or of a list."""
+        images: Sequence[ImageFile | None]
+        if place.is_dir():
+            written = Folder(place).images()
+            images = [ImageFile(path) for path in written]
+        else:
+            written = [line.strip('"') for line in read_lines(place, self.options)]
+            images = locate(written, place, self.folder, self.options)
+        return [
+            _Item(self.folder.name_of(image), image, self._partner(image))
+            if image
+            else _Item(name, None, str(place))
+            for name, image in zip(written, images, strict=True)
+        ]
+
+    def _partner(self, image: str) -> str:
+        place, name = os.path.split(image)
+        if place not in self._homes:
+            self._homes[place] = [(home, names_in(home)) for home in _label_folders(Path(place))]
+        stem = os.path.splitext(name)[0]
+        for home, names in self._homes[place]:
+            for file in (f"{stem}.txt", f"{stem}.TXT", f"{name}.txt"):
+                if file in names:
+                    return os.path.join(home, file)
+        return ""
+
+    def unused(self, used: set[str]) -> list[str]:
+        """Files that lie among the labels and look like labels, but belong to no image."""
+        homes = {os.path.dirname(file) for file in used if file}
+        files = [os.path.join(home, name) for home in homes for name in names_in(home)]
+        spare = (file for file in sorted(set(files) - used) if file.endswith(".txt"))
+        row = re.compile(r"[\d.e+-]+([\s,]+[\d.e+-]+){4,}")
+        return [self.folder.name_of(f) for f in spare if row.fullmatch(_first_line(Path(f)))]
+
+    def names_near(self, home: Path) -> list[str]:
+        """From the nearest folder, at or above the labels, that has a list of classes."""
+        inside = [place for place in home.parents if place.is_relative_to(self.folder.root)]
+        listings = [[place / name for name in sorted(names_in(place))] for place in (home, *inside)]
+        above = self.folder.root.parent if is_conventional(self.folder.root.name) else home
+        for paths in [*listings, self.folder.documents, [above / n for n in names_in(above)]]:
+            files = [p for p in paths if p.suffix == ".names" or p.name.lower() in _NAMES_FILES]
+            lists = {tuple(read_lines(file, self.options)): file for file in files}
+            if len(lists) > 1:
+                first, second, *_ = lists.values()
+                raise UserError(
+                    f"{first} and {second} list different classes. "
+                    "Name the right one in data.label_map."
+                )
+            if lists:
+                return list(next(iter(lists)))
+        return []
+
+
+def _label_folders(images: Path) -> list[Path]:
+    """Where the labels of a folder of images may be, the likeliest first."""
+    parts = images.parts
+    swapped = [
+        Path(*parts[:place], _IMAGES.sub(word, parts[place]), *parts[place + 1 :])
+        for place in reversed(range(len(parts)))
+        if _IMAGES.search(parts[place])
+        for word in ("labels", "Labels", "label", "annotations", "Annotations")
+    ]
+    return [*swapped, images, images / "labels", images.parent / "labels" / images.name,
+            *[images.parent / "labels"] * (not split_of(Path(images.name), Path()))]  # fmt: skip
+
+
+def _polygons(rows: list[_Row], numbers: Sequence[int], size: Size) -> list[Polygons]:
+    return [[np.multiply(rows[number].polygon, size[::-1])] for number in numbers]  # type: ignore[arg-type]
+
+
+def _parse(path: Path, options: ReadOptions, keypoints: bool) -> list[_Row]:
+    rows = []
+    for number, line in enumerate(read_text(path, options).splitlines(), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        place = f"{path}, line {number}"
+        if "," in line and "." not in line and re.search(r"\d,\d+[\s;]+-?\d", line):
+            raise UserError(f"{place}: its numbers have decimal commas. Write them with points.")
+        try:
+            label, *values = map(float, line.replace(",", " ").split())
+        except ValueError:
+            raise UserError(
+                f"{place} is '{line[:60]}'. Give five numbers: class, x, y, width and height."
+            ) from None
+        if not label.is_integer() or label < 0 or not all(map(math.isfinite, values)):
+            raise UserError(
+                f"{place} is '{line[:60]}'. Give a whole class number from 0, then finite numbers."
+            )
+        if len(values) == 4 or (keypoints and len(values) > 4):
+            x, y, width, height = values[:4]
+            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+            rows.append(_Row(number, int(label), box, None))
+        elif len(values) >= 6 and len(values) % 2 == 0:
+            xs, ys, points = values[::2], values[1::2], np.reshape(values, (-1, 2))
+            rows.append(_Row(number, int(label), (min(xs), min(ys), max(xs), max(ys)), points))
+        elif len(values) == 5:
+            raise UserError(
+                f"{place} has a sixth column. Is it a score?\n"
+                "These look like detections. If they are to serve as labels, remove that column."
+            )
+        else:
+            raise UserError(
+                f"{place} has {1 + len(values)} numbers.\n"
+                "Give a class, then x, y, width and height, or the points of a polygon."
+            )
+    return rows

@@ -1,0 +1,136 @@
+"""Finding the images that an annotation names, however and on whatever machine it was written."""
+
+import collections
+import functools
+import itertools
+import operator
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from jaxdet.data.files import Folder, ImageFile, is_image, names_in, walk
+from jaxdet.data.layout import is_conventional, split_of, usual_name
+from jaxdet.data.options import ReadOptions
+from jaxdet.errors import UserError
+
+Listing = Iterable[tuple[str, Iterable[str]]]  # Folders, each with the names of its files.
+
+
+def locate(
+    written: Sequence[str], annotation: Path, folder: Folder, options: ReadOptions
+) -> list[ImageFile | None]:
+    """Each path as it is written or, failing that, the file of its name. None if there is none."""
+    home = annotation.parent
+    if options.image_root:
+        folder = Folder(Path(os.path.abspath(os.path.expanduser(options.image_root))))
+        if not folder.root.is_dir():
+            raise UserError(f"data.image_root: {folder.root} is not a folder.")
+        bases, above = [folder.root], []
+    else:
+        twin = annotation.stem.removeprefix("instances_")  # As in the official COCO layout.
+        bases = [home, home.parent / twin, home.parent / "images" / twin, folder.root]
+        bases = bases if twin != annotation.stem else [home, folder.root]
+        above = [home.parent, home.parent.parent]  # Darknet's lists start from where it is run.
+
+    @functools.cache
+    def places(place: str) -> list[tuple[str, set[str]]]:
+        starts = bases + above if place else bases
+        paths = (os.path.normpath(os.path.join(s, os.path.expanduser(place))) for s in starts)
+        return [(os.path.join(path, ""), names_in(path)) for path in dict.fromkeys(paths)]
+
+    def as_written(path: str) -> ImageFile | None:
+        place, _, name = path.rpartition("/")
+        for prefix, names in places(place):
+            if name in names:
+                return ImageFile(prefix + name)
+        return None
+
+    paths = [path.replace("\\", "/") for path in written]
+    found = [as_written(path) for path in paths]
+    if lost := {path for path, file in zip(paths, found, strict=True) if file is None}:
+        search = functools.partial(
+            _by_name, lost, set(filter(None, found)), annotation, folder.root
+        )
+        others = search(folder.listing)
+        if not others and not any(found) and not options.image_root:
+            others = search(_beside(folder.root))
+        found = [file or others.get(path) for path, file in zip(paths, found, strict=True)]
+    return found
+
+
+def _beside(root: Path) -> Iterator[tuple[str, Iterable[str]]]:
+    """Where images lie when the root holds only annotations. It is not all of a home folder."""
+    if is_conventional(root.name):
+        yield str(root.parent), names_in(root.parent)
+    for name in sorted(names_in(root.parent) - {root.name}):
+        if is_conventional(name):
+            yield from walk(root.parent / name)
+
+
+def _spelling(name: str) -> str:
+    """Windows and macOS, where the annotation may have been made, take these for one name."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _in_common(a: Sequence[str], b: Sequence[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
+
+
+def _by_name(
+    lost: set[str], taken: set[ImageFile], annotation: Path, root: Path, listing: Listing
+) -> dict[str, ImageFile]:
+    wanted = {path: _spelling(path.rpartition("/")[2]) for path in sorted(lost)}
+    spellings, files = set(wanted.values()), collections.defaultdict(list)
+    for place, names in listing:
+        for name in names:
+            spelling = _spelling(name)
+            stem = (
+                spelling.rpartition(".")[0] if is_image(name) else None
+            )  # Some lists give only it.
+            for key in spellings.intersection((spelling, stem)):
+                files[key].append((place, name))
+
+    @functools.cache
+    def split(path: str | Path) -> str:
+        return usual_name(split_of(Path(path), root) or "")
+
+    @functools.cache
+    def fit(written: str, place: str) -> tuple[int, bool, int]:
+        theirs, ours = written.split("/"), Path(place).parts
+        tail, nearness = _in_common(theirs[::-1], ours[::-1]), _in_common(annotation.parts, ours)
+        return tail, split(place) == split(annotation), nearness
+
+    # Where splits keep their images apart, `val/0.jpg` is no stand-in for a lost `train/0.jpg`.
+    own = split(annotation)
+    holders = {place for pairs in files.values() for place, _ in pairs}
+    holders |= {os.path.dirname(file) for file in taken}
+    apart = own and own in map(split, holders)
+
+    claims = collections.defaultdict(list)
+    for path, spelling in wanted.items():
+        written, _, name = path.rpartition("/")
+        ranked = sorted(
+            ((*fit(written, place), other == name), os.path.join(place, other))
+            for place, other in files.get(spelling, ())
+            if not apart or split(place) in ("", own) or fit(written, place)[0]
+        )
+        if len(ranked) > 1 and ranked[-1][0] == ranked[-2][0]:
+            raise UserError(
+                f"{annotation}: for {path}, either could be meant: {ranked[-2][1]} or "
+                f"{ranked[-1][1]}.\nWrite its path from {annotation.parent}, or name the images' "
+                "folder in data.image_root."
+            )
+        if ranked and ranked[-1][1] not in taken:
+            claims[ranked[-1][1]].append((ranked[-1][0], path))
+
+    chosen = {}
+    for file, rivals in claims.items():  # `a/0.jpg` and `b/0.jpg` cannot both be one file.
+        rivals.sort()
+        if len(rivals) > 1 and rivals[-1][0] == rivals[-2][0]:
+            raise UserError(
+                f"{annotation}: {file} could be either {rivals[-2][1]} or {rivals[-1][1]}.\n"
+                f"Write their paths from {annotation.parent}."
+            )
+        chosen[rivals[-1][1]] = ImageFile(file)
+    return chosen

@@ -1,0 +1,68 @@
+"""COCO JSON in the official layout: `annotations/instances_SPLIT.json` and `SPLIT/`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jaxdet.data.dataset import Dataset, Id
+from jaxdet.data.masks import as_segmentation
+from jaxdet.data.writers.exported import Splits, class_ids, image_ids, named_images, put
+from jaxdet.structs import Instances
+
+LOSES = ()
+
+
+def write(splits: Splits, folder: Path) -> None:
+    category_ids = class_ids(splits, least=0)
+    for split, dataset in splits.items():
+        ids, images = image_ids(dataset), []
+        for index, name, data in named_images(dataset):
+            put(folder / split / name, data)
+            height, width = dataset.records[index].size
+            images.append(dict(id=ids[index], file_name=name, height=height, width=width))
+        classes = zip(category_ids, dataset.class_names, strict=True)
+        categories = [dict(id=id, name=name, supercategory=name) for id, name in classes]
+        # Encoded one by one, since as Python lists polygons take ten times the memory.
+        rows = [
+            msgspec.Raw(msgspec.json.encode(r)) for r in _annotations(dataset, ids, category_ids)
+        ]
+        content = dict(info={}, licenses=[], images=images, annotations=rows, categories=categories)
+        put(folder / "annotations" / f"instances_{split}.json", msgspec.json.encode(content))
+
+
+def results(dataset: Dataset, detections: Sequence[Instances]) -> bytes:
+    """A results file, in the ids of the dataset's own annotations, or those that `write` gives."""
+    own = dataset.class_ids
+    ids = [own.get(name) if own else 1 + label for label, name in enumerate(dataset.class_names)]
+    rows = [
+        dict(
+            image_id=image_id, category_id=ids[label], bbox=[x1, y1, x2 - x1, y2 - y1], score=score
+        )
+        for image_id, found in zip(image_ids(dataset), detections, strict=True)
+        for (x1, y1, x2, y2), label, score in zip(
+            found.boxes.tolist(), found.labels.tolist(), found.scores.tolist(), strict=True
+        )
+        if ids[label] is not None
+    ]
+    return msgspec.json.encode(rows)
+
+
+def _annotations(
+    dataset: Dataset, ids: list[Id], category_ids: list[int]
+) -> Iterator[dict[str, Any]]:
+    number = 0  # pycocotools takes an id of 0 for no match.
+    for index, record in enumerate(dataset.records):
+        for row, mask in zip(dataset.rows(index), dataset.masks(index), strict=True):
+            x1, y1, x2, y2 = row["box"].tolist()
+            crowd = bool(row["crowd"] or row["difficult"])
+            yield dict(
+                id=(number := number + 1),
+                image_id=ids[index],
+                category_id=category_ids[row["label"]],
+                bbox=[round(value, 4) for value in (x1, y1, x2 - x1, y2 - y1)],
+                area=float(row["area"]) or round((x2 - x1) * (y2 - y1), 4),
+                iscrowd=int(crowd),
+                segmentation=[] if mask is None else as_segmentation(mask, record.size, crowd),
+            )
