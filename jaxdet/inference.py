@@ -14,11 +14,12 @@ from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices, evaluation
+from jaxdet.conventions import detection_limit
 from jaxdet.data import loader, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.geometry import Placement
 from jaxdet.errors import UserError
-from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables, detection_limit
+from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
 
 
 class Evaluation(NamedTuple):

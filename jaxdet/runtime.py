@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import cv2
-import jax
 import platformdirs
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
@@ -33,6 +32,8 @@ def scratch_file(owner: object) -> BinaryIO:
 @functools.cache
 def tune_process() -> None:
     """Keep freed memory, and keep compiled programs. Works best before JAX starts its threads."""
+    import jax  # Not at the top: opening a dataset uses the cache, and need not wait for JAX.
+
     if platform.libc_ver()[0] == "glibc":
         # XLA frees its scratch buffer after every call. If that goes back to the kernel, faulting
         # it in again takes over half of a CPU step. Only the main arena can hold blocks so large.

@@ -12,13 +12,6 @@ Tensor: TypeAlias = Any
 Variables: TypeAlias = dict[str, Any]
 Scalars: TypeAlias = dict[str, jax.Array]
 
-ANY_CLASS = -1  # The label of an ignore region that holds for every class.
-
-
-def detection_limit(objects: int) -> int:
-    """The detections to keep where images hold up to so many objects: the next whole hundred."""
-    return max(100, -(-objects // 100) * 100)
-
 
 class Instances(struct.PyTreeNode):
     """Ground truth, proposals or detections: `n` rows, with any leading batch axes.

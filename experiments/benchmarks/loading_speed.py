@@ -98,9 +98,8 @@ def main() -> None:
         ) as peer:
             assert peer.stdout
             version = json.loads(peer.stdout.readline())
-            print(
-                f"Images a second, from files of {np.mean([*map(os.path.getsize, files)]) / 1000:.0f} kB\n"
-            )
+            kilobytes = np.mean([*map(os.path.getsize, files)]) / 1000
+            print(f"Images a second, from files of {kilobytes:.0f} kB\n")
             print(f"| Augmentations | jaxdet | {version} | Speed ratio (quartiles) |")
             print("| --- | --- | --- | --- |")
             for recipe, names in RECIPES.items():

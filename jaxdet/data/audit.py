@@ -118,7 +118,7 @@ def remarks(training: Dataset, scored: Mapping[str, Dataset], data: ConfigDict) 
     boxes, _ = placed_boxes(training, data)
     if (tiny := ((boxes[:, 2:] - boxes[:, :2]).min(1) < TINY).mean()) > 0.05:
         lines.append(
-            f"{tiny:.0%} of the boxes are under {TINY} pixels across at "
-            f"{data.size[1]}x{data.size[0]}. Raise data.size, or put random_tile first in data.augment."
+            f"{tiny:.0%} of the boxes are under {TINY} pixels across after resizing. "
+            "Raise data.size, or put random_tile first in data.augment."
         )
     return lines

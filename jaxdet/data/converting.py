@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxdet.conventions import ANY_CLASS
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.writers.exported import safe
 from jaxdet.errors import UserError, first_few
-from jaxdet.structs import ANY_CLASS
 
 log = logging.getLogger(__name__)
 

@@ -3,18 +3,22 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
+from jaxdet.conventions import ANY_CLASS
 from jaxdet.data.files import Blob
 from jaxdet.data.images import Inspection, Size, read_annotated
 from jaxdet.data.masks import SIDE, Mask, over_box
 from jaxdet.errors import UserError, first_few
-from jaxdet.structs import ANY_CLASS, Instances
+
+if TYPE_CHECKING:
+    from jaxdet.structs import Instances
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +28,7 @@ Id = int | str
 class Example(NamedTuple):
     name: str
     image: np.ndarray  # uint8 `[h, w, 3]`, RGB.
-    truth: Instances  # Unpadded, in the pixels of `image`.
+    truth: "Instances"  # Unpadded, in the pixels of `image`.
 
 
 class Record(NamedTuple):
@@ -135,7 +139,8 @@ class Dataset:
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """`[n, 2]`: heights and widths."""
-        return np.array([record.size for record in self.records], int).reshape(-1, 2)
+        sides = itertools.chain.from_iterable([record.size for record in self.records])
+        return np.fromiter(sides, int).reshape(-1, 2)
 
     @functools.cached_property
     def ignored(self) -> np.ndarray:
@@ -152,8 +157,10 @@ class Dataset:
     def rows(self, index: int) -> np.ndarray:
         return self.objects[self._starts[index] : self._starts[index + 1]]
 
-    def truth(self, index: int) -> Instances:
+    def truth(self, index: int) -> "Instances":
         """An image's objects, without their masks."""
+        from jaxdet.structs import Instances  # JAX takes longer to import than COCO to reopen.
+
         rows = self.rows(index)
         boxes, areas = rows["box"], None
         if rows["area"].any():

@@ -14,7 +14,7 @@ from jaxdet.data.formats import FORMATS, tfds, tfds_catalogue, tfrecord
 from jaxdet.data.layout import TRAINING, VALIDATION, is_conventional, split_of
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.soundness import make_sound
-from jaxdet.data.source import Source
+from jaxdet.data.source import Source, collector_paused
 from jaxdet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,8 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
     name, files = _in_folder(folder, options) if path.is_dir() else _named(path, options)
     form, aside = FORMATS[name], _set_aside(files, folder) if name in _BY_FILE else []
     files = [file for file in files if file not in aside]
-    source: Source = form.module.read(files, folder, options)
+    with collector_paused():
+        source: Source = form.module.read(files, folder, options)
     if len(source.class_names) > options.max_classes:
         raise UserError(
             f"{path} has over {options.max_classes} classes. "

@@ -36,22 +36,29 @@ def make_sound(
     dataset = _with_sound_images(found, where, options, decode, oddities)
 
     objects = dataset.objects.copy()
-    limits = np.tile(dataset.sizes[:, ::-1], 2).take(objects["image"], 0)
-    boxes = _in_pixels(objects["box"], limits) if relative else objects["box"].copy()
+    boxes, limits = objects["box"], np.tile(dataset.sizes[:, ::-1].astype(np.int32), 2)
+    limits = limits.repeat(dataset.box_counts(), 0)
+    if relative:
+        boxes[:] = _in_pixels(boxes, limits)
     if pixel_origin:
         # An `xmin` of 0 in a file that counts from 1 is the edge, not a box past it.
         boxes[:, :2] -= boxes[:, :2].clip(0, 1)
-    objects["box"] = clipped = boxes.clip(0, limits)
-    x1, y1, x2, y2 = clipped.astype(np.float32).T
-    solid, first = (x2 > x1) & (y2 > y1), _first_of_its_kind(objects, boxes)
+    first = _first_of_its_kind(objects)
+    outside = np.unique(np.flatnonzero((boxes < 0) | (boxes > limits)) // 4)
+    clipped, past = boxes[outside].clip(0, limits[outside]), np.zeros(len(boxes), bool)
+    past[outside] = (abs(boxes[outside] - clipped) > 1e-6).any(1)
+    boxes[outside] = clipped
+    x1, y1, x2, y2 = boxes.astype(np.float32).T
+    solid = (x2 > x1) & (y2 > y1)
     for kind, chosen in {
-        "boxes clipped to their image": solid & (abs(boxes - clipped) > 1e-6).any(1),
+        "boxes clipped to their image": solid & past,
         "boxes dropped for having no area": ~solid,
         "boxes dropped as repeats": solid & ~first,
     }.items():
         oddities[kind] += [dataset.records[image].name for image in objects["image"][chosen]]
     oddities.report(where)
-    return dataclasses.replace(dataset, objects=objects.compress(solid & first), oddities=oddities)
+    objects = objects if (solid & first).all() else objects.compress(solid & first)
+    return dataclasses.replace(dataset, objects=objects, oddities=oddities)
 
 
 def _refuse_wrong_boxes(found: Dataset, options: ReadOptions, relative: bool) -> None:
@@ -160,16 +167,14 @@ def _in_pixels(boxes: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.where(abs(pixels - pixels.round()) <= 1e-7 * limits, pixels.round(), pixels)
 
 
-def _first_of_its_kind(objects: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+def _first_of_its_kind(objects: np.ndarray) -> np.ndarray:
     """False for a row whose image, class and box have come before."""
     # Sorting whole rows is slow, so only those that tie on one mixed number are compared.
-    x1, y1, x2, y2 = boxes.T
+    x1, y1, x2, y2 = objects["box"].T
     mixed = 1e4 * objects["image"] + 2**0.5 * x1 + 3**0.5 * y1 + 5**0.5 * x2 + 7**0.5 * y2
     ordered = np.sort(mixed)
     suspects = np.flatnonzero(np.isin(mixed, ordered[1:][ordered[1:] == ordered[:-1]]))
-    rows = np.column_stack(
-        [objects["image"][suspects], objects["label"][suspects], boxes[suspects]]
-    )
+    rows = np.column_stack([objects[field][suspects] for field in ("image", "label", "box")])
     first = np.ones(len(objects), bool)
     first[suspects] = False
     first[suspects[np.unique(rows, axis=0, return_index=True)[1]]] = True

@@ -1,10 +1,12 @@
 """A source: all the splits of a dataset, as a format's reader gives them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import gc
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -39,7 +41,8 @@ class Source:
         return name
 
     def read(self, split: str) -> Dataset:
-        return {**self.parts, **self.splits}[self.require(split)]()
+        with collector_paused():
+            return {**self.parts, **self.splits}[self.require(split)]()
 
     def map(self, change: Callable[[str, Dataset], Dataset], class_names: Iterable[str]) -> Self:
         """The same splits, each changed when it is first read."""
@@ -56,6 +59,18 @@ class Source:
             splits=changed(self.splits),
             parts=changed(self.parts),
         )
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's collector would walk a reader's million objects again and again, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def by_file(readers: Mapping[Path, Reader], class_names: Sequence[str], root: Path) -> Source:

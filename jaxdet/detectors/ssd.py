@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from jaxdet import ops
+from jaxdet.conventions import detection_limit
 from jaxdet.nets.backbones import BACKBONES, FeatureMap
 from jaxdet.nets.heads import HEADS, Branch
 from jaxdet.nets.layers import Style
@@ -26,7 +27,7 @@ from jaxdet.ops.anchors import ANCHORS
 from jaxdet.ops.losses import BOX_LOSSES, CLASS_LOSSES
 from jaxdet.ops.matching import MATCHERS
 from jaxdet.parts import Fraction, Natural, NonNegative, Positive, Settings
-from jaxdet.structs import Detector, Instances, Scalars, Variables, detection_limit
+from jaxdet.structs import Detector, Instances, Scalars, Variables
 
 
 class MiningSettings(Settings):

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxdet.conventions import ANY_CLASS, detection_limit
 from jaxdet.evaluation.coco import coco_scores
 from jaxdet.evaluation.voc import voc_scores
-from jaxdet.structs import ANY_CLASS, Instances, detection_limit
+from jaxdet.structs import Instances
 
 ProtocolName = Literal["coco", "voc", "voc07", "voc_weighted"]
 

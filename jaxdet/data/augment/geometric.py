@@ -10,12 +10,12 @@ import numpy as np
 import pydantic
 from numpy.random import Generator
 
+from jaxdet.conventions import ANY_CLASS
 from jaxdet.data.augment.context import Context
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import crop, warp
 from jaxdet.errors import UserError, suggest
 from jaxdet.parts import Fraction, Pairs, Positive
-from jaxdet.structs import ANY_CLASS
 
 AtLeastOne = Annotated[float, pydantic.Field(ge=1)]
 

@@ -6,6 +6,7 @@ Polygons are most of a file. They are stepped over, and read from their place wh
 import collections
 import contextlib
 import functools
+import itertools
 import mmap
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from jaxdet.errors import UserError
 T = TypeVar("T")
 Buffer = mmap.mmap | bytes
 
-_CHUNK = 8192
+_CHUNK = 512
 _Side = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
 
 
@@ -60,28 +61,36 @@ class _Image(msgspec.Struct, gc=False):
     width: _Side | None = None
 
 
-class _Opening(msgspec.Struct, array_like=True, gc=False):
+class _Triangle(msgspec.Struct, array_like=True, gc=False):
     """Enough of a polygon to tell that it has three points. The parser skips the rest."""
 
-    x1: Any = None
-    y1: Any = None
-    x2: Any = None
-    y2: Any = None
-    x3: Any = None
-    y3: Any = None
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    x3: float
+    y3: float
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _Plain(msgspec.Struct, gc=False):
+    """An annotation as most are. Only the others have their masks parsed in full."""
+
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, float, float, float]
+    area: float = 0.0
+    iscrowd: bool = False
+    ignore: bool = False
+    segmentation: tuple[_Triangle, ...] = ()
+
+
+class _Annotation(msgspec.Struct):
     image_id: int | float | str
     category_id: int | float | str
     bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | None = False
     ignore: bool | None = False
-    segmentation: list[_Opening | float | dict] | dict | str | None = None
-
-
-class _Outlined(msgspec.Struct):
     segmentation: Any = None
 
 
@@ -160,20 +169,21 @@ def _refuse_depth(values: list[Any]) -> None:
         raise RecursionError
 
 
-def _places(path: Path, what: str, ids: Sequence[Id | float]) -> dict[Id | float, int]:
-    places = {id: place for place, id in enumerate(ids)}
+def _look_up(path: Path, key: str, wanted: list[Id | float], ids: Sequence[Id]) -> np.ndarray:
+    """The place in `ids` of each annotation's `key`. Writers mix `7` and `"7"`."""
+    places: dict[Id | float, int] = {id: place for place, id in enumerate(ids)}
     if len(places) < len(ids):
         [(id, _)] = collections.Counter(ids).most_common(1)
-        raise UserError(f"{path}: two {what} have the id {id!r}. Give each its own.")
-    return places
-
-
-def _look_up(places: dict[Id | float, int], ids: list[Id | float]) -> np.ndarray:
-    """-1 where there is no such id. Writers mix `7` and `"7"`."""
-    found = np.array([places.get(id, -1) for id in ids], np.int32)
-    for row in np.flatnonzero(found < 0):
-        text = str(ids[row])
-        found[row] = places.get(int(text) if text.isdecimal() and text == ids[row] else text, -1)
+        raise UserError(f"{path}: the {key} {id!r} is listed twice. Give each entry its own id.")
+    found = np.fromiter(map(places.get, wanted, itertools.repeat(-1)), np.int32, len(wanted))
+    as_text = {str(id): place for place, id in enumerate(ids)} if (found < 0).any() else {}
+    for row in np.flatnonzero(found < 0).tolist():
+        if (place := as_text.get(str(wanted[row]))) is None:
+            raise UserError(
+                f"{path}, annotations[{row}]: its `{key}` is {wanted[row]!r}, which the file does "
+                "not list. Add or mend it."
+            )
+        found[row] = place
     return found
 
 
@@ -196,44 +206,64 @@ def parse(path: Path, options: ReadOptions) -> Contents:
     sizes = [(round(image.height or 0), round(image.width or 0)) for image in images]
     ids = [int(image.id) if isinstance(image.id, float) else image.id for image in images]
     categories = _categories(path, data, top["categories"])
-    image_places = _places(path, "images", ids)
-    labels = _places(path, "categories", [category.id for category in categories])
-
-    raws, odd = top["annotations"], collections.defaultdict[str, list[int]](list)
-    objects, spans = np.zeros(len(raws), OBJECT), np.zeros((len(raws), 2), np.int64)
-    for first in range(0, len(raws), _CHUNK):
-        chunk = slice(first, first + _CHUNK)
-        items, rows = (
-            _decoded(path, data, "annotations", raws[chunk], _Annotation, first),
-            objects[chunk],
-        )
-        spans[chunk] = _spans(data, raws[chunk])
-        rows["image"] = _look_up(image_places, [item.image_id for item in items])
-        rows["label"] = _look_up(labels, [item.category_id for item in items])
-        for column, key in ("image", "image_id"), ("label", "category_id"):
-            for row in np.flatnonzero(rows[column] < 0)[:1]:
-                raise UserError(
-                    f"{path}, annotations[{first + row}]: its `{key}` is "
-                    f"{getattr(items[row], key)!r}, which the file does not list. Add or mend it."
-                )
-        for row in [row for row, item in enumerate(items) if not _is_plain(item)]:
-            image = int(rows["image"][row])
-            with _explained(path, data, place := f", annotations[{first + row}]"):
-                outline = msgspec.json.decode(raws[first + row], type=_Outlined).segmentation
-            for kind in _complete(items[row], outline, sizes[image], f"{path}{place}"):
-                odd[kind].append(image)
-        boxes = np.array([item.bbox for item in items])
-        with np.errstate(over="ignore", invalid="ignore"):  # Refused with the other formats' boxes.
-            rows["box"] = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-        rows["area"] = [item.area or 0 for item in items]
-        rows["crowd"] = [item.iscrowd or False for item in items]
-        rows["difficult"] = [item.ignore or False for item in items]
-        rows["mask"] = [first + row if item.segmentation else -1 for row, item in enumerate(items)]
-        _release(data)
-    del raws, top
+    objects, spans, odd = _objects(path, data, top.pop("annotations"), ids, sizes, categories)
     used = np.flatnonzero(np.bincount(objects["label"])).tolist()
     table = objects.take(np.argsort(objects["image"], kind="stable")).tobytes()
-    return Contents(names, sizes, ids, categories, used, table, spans.tobytes(), dict(odd))
+    return Contents(names, sizes, ids, categories, used, table, spans.tobytes(), odd)
+
+
+def _objects(
+    path: Path,
+    data: Buffer,
+    raws: list[msgspec.Raw],
+    ids: list[Id],
+    sizes: list[Size],
+    categories: list[Category],
+) -> tuple[np.ndarray, np.ndarray, dict[str, list[int]]]:
+    """In the file's order, with their spans and oddities. A chunk at a time stays in the cache."""
+    objects, spans = np.zeros(len(raws), OBJECT), np.zeros((len(raws), 2), np.int64)
+    image_ids, category_ids, unusual = list[Any](), list[Any](), list[int]()
+    decode = msgspec.json.Decoder(_Plain, strict=False).decode
+
+    def in_full(number: int) -> _Annotation:
+        return _decoded(path, data, "annotations", [raws[number]], _Annotation, number)[0]
+
+    def skimmed(number: int) -> _Plain:
+        try:
+            return decode(raws[number])
+        except (ValueError, RecursionError):
+            unusual.append(number)
+            item = in_full(number)
+            crowd, ignore = bool(item.iscrowd), bool(item.ignore)
+            return _Plain(item.image_id, item.category_id, (0, 0, 0, 0), 0, crowd, ignore)
+
+    for first in range(0, len(raws), _CHUNK):
+        chunk, rows = slice(first, first + _CHUNK), objects[first : first + _CHUNK]
+        items = map(msgspec.structs.astuple, map(skimmed, range(len(raws))[chunk]))
+        images, labels, boxes, areas, crowds, ignored, polygons = zip(*items, strict=True)
+        image_ids += images
+        category_ids += labels
+        rows["box"] = np.fromiter(itertools.chain(*boxes), float).reshape(-1, 4)
+        rows["area"], rows["crowd"], rows["difficult"] = areas, crowds, ignored
+        rows["mask"] = np.where([*map(bool, polygons)], range(len(raws))[chunk], -1)
+        spans[chunk] = _spans(data, raws[chunk])
+        if first % (64 * _CHUNK) == 0:
+            _release(data)
+    objects["image"] = _look_up(path, "image_id", image_ids, ids)
+    objects["label"] = _look_up(path, "category_id", category_ids, [c.id for c in categories])
+
+    odd = collections.defaultdict[str, list[int]](list)
+    unmeasured = np.flatnonzero((objects["mask"] >= 0) & (objects["area"] == 0)).tolist()
+    for number in sorted(unusual + unmeasured):
+        row, item = objects[number], in_full(number)
+        for kind in _complete(item, sizes[row["image"]], f"{path}, annotations[{number}]"):
+            odd[kind].append(int(row["image"]))
+        row["box"], row["area"] = item.bbox, item.area or 0
+        row["mask"] = number if item.segmentation else -1
+    with np.errstate(over="ignore", invalid="ignore"):  # Refused later, as in any format.
+        objects["box"][:, 2:] += objects["box"][:, :2]
+    _release(data)
+    return objects, spans, dict(odd)
 
 
 def _categories(path: Path, data: Buffer, items: list[msgspec.Raw]) -> list[Category]:
@@ -259,22 +289,10 @@ def _spans(data: Buffer, raws: Sequence[msgspec.Raw]) -> np.ndarray:
     return np.column_stack([ends - lengths, ends])
 
 
-def _is_plain(item: _Annotation) -> bool:
-    """Whether it has a box and, if it has a mask, an area and only polygons of three points."""
-    if not item.bbox or len(item.bbox) != 4:
-        return False
-    if not item.segmentation:
-        return True
-    for part in item.segmentation:
-        if type(part) is not _Opening or part.y3 is None:
-            return False
-    return bool(item.area)
-
-
-def _complete(item: _Annotation, outline: Any, size: Size, place: str) -> list[str]:
+def _complete(item: _Annotation, size: Size, place: str) -> list[str]:
     """Check its mask in full, and take from that a box or an area that it lacks."""
     try:
-        mask, thin = _as_mask(outline, size)
+        mask, thin = _as_mask(item.segmentation, size)
         oddities = ["polygons dropped for having under three points"] * thin
     except ValueError:
         mask, oddities = None, ["masks dropped as damaged, or as not of their image's size"]
@@ -335,7 +353,9 @@ class Masks:
         for number in numbers:
             start, end = self._spans[number]
             try:
-                outline = msgspec.json.decode(self._data[start:end], type=_Outlined).segmentation
+                outline = msgspec.json.decode(
+                    self._data[start:end], type=_Annotation, strict=False
+                ).segmentation
                 mask, _ = _as_mask(outline, size)
             except ValueError as error:
                 place = f"{self._path}, annotations[{number}]"
