@@ -6,7 +6,8 @@ import jax
 import pytest
 
 from jaxdet.runtime import tune_process
-from tests.samples import write_voc
+from tests.exports import PICTURE
+from tests.samples import write, write_voc
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -31,6 +32,12 @@ def _plain_logging():
     yield
     log = logging.getLogger("jaxdet")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="module")
+def pictured(tmp_path_factory):
+    """A folder that holds `a.png`."""
+    return write(tmp_path_factory.mktemp("pictured") / "a.png", PICTURE).parent
 
 
 @pytest.fixture(scope="session")

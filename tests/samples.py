@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxdet
 from jaxdet.cli.main import main
+from jaxdet.data.dataset import Dataset, Object, Record
 
 COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
 
@@ -68,6 +69,21 @@ def voc_xml(objects, size=(60, 80)):
     )
     stated = f"<size><width>{size[1]}</width><height>{size[0]}</height></size>" if size else ""
     return f"<annotation>\n<filename>stale.jpg</filename>{stated}\n{body}</annotation>\n"
+
+
+def in_memory(images, truths, class_names=("a",)):
+    """A dataset of arrays, each with a list of `(label, box)`."""
+    records = [
+        Record(str(i), _Png(cv2.imencode(".png", image[..., ::-1])[1]), "", image.shape[:2])
+        for i, image in enumerate(images)
+    ]
+    objects = [Object(i, box, label) for i, rows in enumerate(truths) for label, box in rows]
+    return Dataset.of(records, objects, class_names)
+
+
+class _Png(bytes):
+    def read(self):
+        return self
 
 
 def write(path, content):

@@ -13,6 +13,7 @@ from jaxdet import detectors
 from jaxdet.checking import anchors
 from jaxdet.data import audit, loader
 from jaxdet.data.dataset import Dataset, Oddities
+from jaxdet.data.layout import usual_name
 from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
@@ -50,13 +51,17 @@ def _unsummarised() -> Iterator[None]:
         log.disabled = False
 
 
+def _rank(split: str) -> int:
+    return {"train": 0, "val": 1, "test": 2}.get(usual_name(split), 3)
+
+
 def audit_data(config: ConfigDict) -> DataAudit:
     """Every split. It goes on past missing images, so as to tell all that is wrong at once."""
     lenient, datasets, faults = copy.deepcopy(config), {}, []
     lenient.data.skip_missing = True
     with _unsummarised():
         splits = Splits(lenient)
-        for name in splits.source.splits:
+        for name in sorted(splits.source.splits, key=_rank):
             try:
                 datasets[name] = splits.split(name)
             except UserError as error:
@@ -114,4 +119,4 @@ def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
         draw(image, batch.truth.take(i), class_names, sides=(384, 512))
         for i, image in enumerate(batch.images)
     ]
-    return files | {"samples.jpg": encode(sheet(drawn, columns=4), ".jpg")}
+    return files | {"samples.png": encode(sheet(drawn, columns=4), ".png")}

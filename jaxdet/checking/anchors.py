@@ -13,13 +13,16 @@ from jaxdet.ops.anchors import ANCHORS, Size
 from jaxdet.ops.matching import MATCHERS
 
 _SAMPLE = 5000  # Boxes.
-_WORTHWHILE = 0.02  # A gain in the mean IoU.
+_WORTHWHILE = 0.02  # A gain in merit.
 
 
 class Fit(NamedTuple):
     changes: dict[str, Any]  # To `model.anchors`.
     anchors: int
     ious: np.ndarray  # Of each box with its best anchor.
+
+    def missed(self, threshold: float) -> float:
+        return float((self.ious < threshold).mean())
 
 
 class Report(NamedTuple):
@@ -61,15 +64,21 @@ def examine(
 
     now, better = fit({}), list[Fit]()
     tried = [fit(changes) for changes in _proposals(section, sample, config.data.size, len(grids))]
+    threshold = config.model.matcher.get("positive") or 0.5
+
+    def merit(other: Fit) -> float:
+        """The mean IoU less the share missed. No gain in the first makes up for missing more."""
+        missed = other.missed(threshold)
+        return other.ious.mean() - missed if missed <= now.missed(threshold) else -np.inf
+
     for most in (now.anchors, np.inf):
-        bar = (better[-1] if better else now).ious.mean() + _WORTHWHILE
-        if good := [other for other in tried if other.anchors <= most and other.ious.mean() > bar]:
-            top = max(other.ious.mean() for other in good)  # Of those about as good, the smallest.
-            near = [other for other in good if other.ious.mean() > top - _WORTHWHILE / 2]
-            better.append(min(near, key=lambda other: (other.anchors, -other.ious.mean())))
+        bar = merit(better[-1] if better else now) + _WORTHWHILE
+        if good := [other for other in tried if other.anchors <= most and merit(other) > bar]:
+            top = max(map(merit, good))  # Of those about as good, the smallest.
+            near = [other for other in good if merit(other) > top - _WORTHWHILE / 2]
+            better.append(min(near, key=lambda other: (other.anchors, -merit(other))))
     cells = np.concatenate([level[0, 0] for level in levels({})])
     flat = np.concatenate([level.reshape(-1, 4) for level in levels({})])
-    threshold = config.model.matcher.get("positive") or 0.5
     unmatched = _unmatched(boxes, views, flat, config.model.matcher, rng)
     return Report(threshold, now, cells[:, 2:] - cells[:, :2], unmatched, better)
 
@@ -118,7 +127,7 @@ def _proposals(
         sizes = [dict(scales=_typical(shares, len(section["scales"]) + n)) for n in (0, 2)]
     elif section["name"] == "ssd":
         shares = sides / min(size) / np.sqrt(np.prod(section["base_size"]))
-        lows, highs = np.quantile(shares, [(0.02, 0.1, 0.25), (0.9, 0.98, 1)])
+        lows, highs = np.quantile(shares, [(0, 0.02, 0.1), (0.9, 0.98, 1)])
         ladders = (np.geomspace(*ends, maps + 1) for ends in itertools.product(lows, highs))
         sizes = [dict(scales=tuple(float(f"{step:.2g}") for step in steps)) for steps in ladders]
     ratios = [{}, *(dict(aspect_ratios=_typical(width / height, count)) for count in (1, 3, 5))]

@@ -76,7 +76,7 @@ def print_setup(audit: ConfigAudit) -> None:
 
 def _print_anchors(report: Report) -> None:
     def row(name: str, fit: Fit) -> list[str]:
-        missed = (fit.ious < report.threshold).mean()
+        missed = fit.missed(report.threshold)
         return [name, f"{fit.anchors:,}", f"{missed:.1%}", f"{fit.ious.mean():.2f}"]
 
     console, better = (

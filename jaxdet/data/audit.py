@@ -37,12 +37,12 @@ def overlaps(splits: Mapping[str, Dataset], group_by: str = "") -> Oddities:
     for a, b in itertools.combinations(splits, 2):
         if {usual_name(a), usual_name(b)} in ({"trainval", "train"}, {"trainval", "val"}):
             continue  # It is meant to hold them both.
-        shared = [
-            (copies[a][digest][0], names[0])
+        found[f"images in both '{a}' and '{b}'"] = [
+            name if name in copies[a][digest] else f"{copies[a][digest][0]} = {name}"
             for digest, names in copies[b].items()
             if digest in copies[a]
+            for name in names
         ]
-        found[f"images in both '{a}' and '{b}'"] = [" = ".join(dict.fromkeys(p)) for p in shared]
         found[f"images of '{b}' that look like one of '{a}'"] = _alike(splits[a], splits[b])
         if group_by:
             ours, theirs = ({group_of(r, group_by) for r in splits[n].records} for n in (a, b))

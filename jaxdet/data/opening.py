@@ -41,8 +41,10 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
         raise UserError(f"data.label_map: {options.label_map} is not a file.")
     folder = Folder(path if path.is_dir() else path.parent)
     name, files = _in_folder(folder, options) if path.is_dir() else _named(path, options)
-    form, aside = FORMATS[name], _set_aside(files, folder) if name in _BY_FILE else []
-    files = [file for file in files if file not in aside]
+    form, aside = FORMATS[name], []
+    if name in _BY_FILE and path.is_dir():
+        aside = _set_aside(files, folder)
+        files = [file for file in files if file not in aside] + _unrecognised_splits(files, folder)
     with collector_paused():
         source: Source = form.module.read(files, folder, options)
     if len(source.class_names) > options.max_classes:
@@ -66,11 +68,11 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
             thorough=thorough,
         )
 
-    describes_splits = path.is_dir() or _is_project(path)
+    named = split_of(path, folder.root) or ("" if path.is_dir() else "train")
     return dataclasses.replace(
         source.map(checked, source.class_names),
         oddities=oddities,
-        named="" if describes_splits else split_of(path, folder.root) or "train",
+        named=named if named in source.splits and not _is_project(path) else "",
         about=f"{form.title} in {path}" if options.path else "the generated set",
     )
 
@@ -114,6 +116,17 @@ def _set_aside(files: list[Path], folder: Folder) -> list[Path]:
         if not all(map(is_conventional, Path(os.path.relpath(file.parent, folder.root)).parts))
     ]
     return unusual if len(unusual) < len(files) else []
+
+
+def _unrecognised_splits(files: list[Path], folder: Folder) -> list[Path]:
+    """Beside a sound `train.csv`, a damaged `val.csv` is to be reported and not passed over."""
+
+    def shape(path: Path) -> str:
+        return re.sub(r"(?i)train(ing)?|val(id(ation)?)?", "*", folder.name_of(str(path)))
+
+    shapes = set(map(shape, files))
+    alike = folder.ending(*{file.suffix.lower() for file in files})
+    return [path for path in alike if shape(path) in shapes and path not in files]
 
 
 def _named(path: Path, options: ReadOptions) -> tuple[str, list[Path]]:

@@ -25,7 +25,7 @@ class Source:
     splits: Mapping[str, Reader]
     parts: Mapping[str, Reader] = dataclasses.field(default_factory=dict)  # Such as `VOC2007/test`.
     oddities: Oddities = dataclasses.field(default_factory=Oddities)
-    named: str = ""  # The split of the one file that `data.path` names, if it names one.
+    named: str = ""  # The split that `data.path` names, where that is one split's file or folder.
     about: str = ""  # Its format, in words.
 
     def find(self, split: str) -> str | None:

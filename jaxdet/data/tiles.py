@@ -62,7 +62,7 @@ def merge(tiles: Sequence[Tile], detections: Sequence[Instances]) -> Instances:
         depth = np.minimum(centres - tile.core[:2], tile.core[2:] - centres).min(1)
         parts.append(found.take(depth > -seam))
         depths.append(depth[depth > -seam])
-    found, keep = Instances.joined(parts), np.concatenate(depths) >= seam
+    found, keep = Instances.joined(parts), np.concatenate(depths) >= 3 * seam
     # Only neighbours can repeat one another, so the work is linear in the number of tiles.
     owners = np.repeat(np.arange(len(tiles)), list(map(len, depths)))
     columns = sum(tile.window[1] == 0 for tile in tiles)

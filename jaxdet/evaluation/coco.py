@@ -1,22 +1,18 @@
 """COCO's twelve figures, and AP per class, computed by hotcoco."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
 import hotcoco
 import numpy as np
 
+from jaxdet.evaluation.crowded import pieces
 from jaxdet.structs import Instances
-
-
-def _limits(limit: int) -> list[int]:
-    return sorted({1, 10, 100, limit})
 
 
 def figures(limit: int = 100) -> tuple[list[str], list[str]]:
     """The keys of precision and of recall. A raised limit adds the recall at that limit."""
-    recalls = [f"AR{count}" for count in _limits(limit)]
+    recalls = [f"AR{count}" for count in sorted({1, 10, 100, limit})]
     return ["AP", "AP50", "AP75", "APs", "APm", "APl"], [*recalls, "ARs", "ARm", "ARl"]
 
 
@@ -46,6 +42,29 @@ def coco_scores(
     limit: int = 100,
 ) -> dict[str, float]:
     """Ignore regions count as crowds. `limit` detections count, per image and class."""
+    scores = _scores(truths, [_best(found, 100) for found in detections], class_names, [1, 10, 100])
+    if limit > 100:
+        pairs = zip(truths, (_best(found, limit) for found in detections), strict=True)
+        truths, detections = zip(*(piece for pair in pairs for piece in pieces(*pair)), strict=True)
+        scores |= _scores(truths, detections, class_names, [limit])
+    return scores
+
+
+def _best(found: Instances, limit: int) -> Instances:
+    """So many of each class."""
+    if len(found.labels) <= limit:
+        return found
+    order = np.lexsort((-found.scores, found.labels))
+    ranks = np.arange(len(order)) - np.searchsorted(found.labels[order], found.labels[order])
+    return found.take(order[ranks < limit])
+
+
+def _scores(
+    truths: Sequence[Instances],
+    detections: Sequence[Instances],
+    class_names: Sequence[str],
+    limits: list[int],
+) -> dict[str, float]:
     ids, boxes, categories = _columns(truths)
     present = np.unique(categories).tolist()  # Every class costs memory, and only these score.
     annotated = hotcoco.COCO.from_arrays(
@@ -61,22 +80,17 @@ def coco_scores(
     scores = np.concatenate([found.scores for found in detections])
     rows = np.column_stack([ids, boxes, scores, categories])[np.isin(categories, present)]
     evaluation = hotcoco.COCOeval(annotated, annotated.load_res(rows), "bbox")
-    evaluation.params.maxDets = _limits(limit)
+    evaluation.params.maxDets = limits
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
     # Axes: IoU threshold, (recall point,) class, size range, detection limit. -1 is undefined.
     precision, recall = (np.asarray(evaluation.eval[key]) for key in ("precision", "recall"))
-    overall = precision[..., 0, -1]
-    cells = [
-        overall,
-        overall[0],
-        overall[5],
-        *(precision[..., size, -1] for size in (1, 2, 3)),
-        *(recall[..., 0, place] for place in range(recall.shape[-1])),
-        *(recall[..., size, -1] for size in (1, 2, 3)),
-    ]
-    named = dict(zip(itertools.chain(*figures(limit)), cells, strict=True))
+    overall, sizes = precision[..., 0, -1], dict(s=1, m=2, l=3)
+    cells = {"AP": overall, "AP50": overall[0], "AP75": overall[5]}
+    cells |= {f"AP{name}": precision[..., size, -1] for name, size in sizes.items()}
+    cells |= {f"AR{limit}": recall[..., 0, place] for place, limit in enumerate(limits)}
+    cells |= {f"AR{name}": recall[..., size, -1] for name, size in sizes.items()}
     for place, name in enumerate(class_names[id - 1] for id in present):
-        named |= {f"AP/{name}": overall[..., place], f"AP50/{name}": overall[0, :, place]}
-    return {key: float(c[c > -1].mean()) for key, c in named.items() if (c > -1).any()}
+        cells |= {f"AP/{name}": overall[..., place], f"AP50/{name}": overall[0, :, place]}
+    return {key: float(c[c > -1].mean()) for key, c in cells.items() if (c > -1).any()}

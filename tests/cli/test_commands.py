@@ -1,11 +1,13 @@
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 import jaxdet
-from jaxdet.data.images import read_image
 from tests.references import GOLDEN
 from tests.samples import TINY_SSD, contents, flags, plain_iou, run, write, write_voc
 
@@ -27,6 +29,30 @@ def test_eval_prints_the_protocol_and_writes_flat_json(blocks, tmp_path):
     assert all(0 <= value <= 1 for value in scores.values())
     for text in "3 images", "IoU 0.50 to 0.95", "11 recall points", f"{scores['AP/red']:.3f}":
         assert text in out
+
+
+def test_results_come_back_in_the_files_own_ids(blocks, tmp_path):
+    run("convert", f"--input={blocks}", "--format=coco", f"--output={tmp_path}/data")
+    fields = json.loads((file := tmp_path / "data/annotations/instances_val.json").read_text())
+    for kind, key, ids in (
+        ("categories", "category_id", {1: 90, 2: 0}),
+        ("images", "image_id", {1: 7, 2: 5, 3: 2**40}),
+    ):
+        for row, field in [(r, "id") for r in fields[kind]] + [
+            (r, key) for r in fields["annotations"]
+        ]:
+            row[field] = ids[row[field]]
+    write(file, json.dumps(fields))
+    arguments = "eval", WORKDIR, f"--config.data.path={file}", f"--json={tmp_path}/scores.json"
+    assert "holds a dataset's annotations" in run(*arguments, f"--results={file}")[2]
+    assert "on 'val', 3 images" in run(*arguments, f"--results={tmp_path}/found.json")[1]
+    oracle = COCOeval(COCO(file), COCO(file).loadRes(f"{tmp_path}/found.json"), "bbox")
+    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    assert (
+        0.3
+        < oracle.stats[0]
+        == pytest.approx(json.loads((tmp_path / "scores.json").read_text())["AP"])
+    )
 
 
 def test_class_names_stay_text(blocks, tmp_path):
@@ -60,7 +86,7 @@ def test_predict_gives_boxes_in_each_images_own_pixels(blocks, tmp_path):
             for name in ("red", "blue")
         ]
         assert plain_iou(np.array(boxes), truth.boxes * scale).diagonal().min() > 0.6
-        drawn, original = read_image(output / file), read_image(tmp_path / "in" / file)
+        drawn, original = (cv2.imread(str(root / file)) for root in (output, tmp_path / "in"))
         assert drawn.shape == original.shape
         assert (drawn != original).any()
 

@@ -4,25 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdet import Instances, open_dataset
+from jaxdet import open_dataset
 from jaxdet.data import loader
-from jaxdet.data.dataset import Dataset, Record
-from tests.samples import random_boxes, tiny_ssd
+from jaxdet.data.sampling import repeat_factors
+from tests.samples import in_memory, random_boxes, tiny_ssd
 
 
 def numbered(counts):
     """Image `i` is all `i`."""
     rng = np.random.default_rng(0)
-    records = [
-        Record(
-            str(i),
-            (64, 64),
-            Instances.of(random_boxes(rng, n, 30, 30), [0] * n),
-            lambda i=i: np.full((64, 64, 3), i, np.uint8),
-        )
-        for i, n in enumerate(counts)
-    ]
-    return Dataset(records, ("a",))
+    images = [np.full((64, 64, 3), i, np.uint8) for i in range(len(counts))]
+    return in_memory(images, [[(0, box) for box in random_boxes(rng, n, 30, 30)] for n in counts])
 
 
 def stream(dataset, config, start, count):
@@ -78,3 +70,37 @@ def test_masks_travel_only_when_asked_for():
     assert loader.train_batches(dataset, tiny_ssd())[0].truth.masks is None
     truth = loader.train_batches(dataset, tiny_ssd(data__masks=True))[0].truth
     assert truth.masks.shape == (*truth.valid.shape, 56, 56)
+
+
+def test_mosaics_depend_on_the_seed_and_the_step_alone(blocks):
+    dataset, mixing = open_dataset(blocks), dict(data__augment="mosaic,mixup")
+    whole = stream(dataset, tiny_ssd(data__workers=1, **mixing), 0, 4)
+    late = stream(dataset, tiny_ssd(data__workers=4, **mixing), 2, 2)
+    jax.tree.map(np.testing.assert_array_equal, whole[2:], late)
+    assert whole[0].truth.valid.sum(1).max() > 8
+
+
+def test_rare_classes_come_oftener():
+    images = [np.full((8, 8, 3), i, np.uint8) for i in range(100)]
+    box = (1, 1, 5, 5)
+    dataset = in_memory(
+        images, [[(1, box)] * 3] + [[(0, box), (2, box)]] * 16 + [[(0, box)]] * 83, "abc"
+    )
+    factors = [6] + [1.5] * 16 + [1] * 83  # The root of 0.36 over 0.01, 0.16 and 0.99.
+    np.testing.assert_allclose(repeat_factors(dataset, 0.36), factors)
+    config = tiny_ssd(
+        data__augment=(), data__size=32, data__repeat_threshold=0.36, train__batch_size=113
+    )
+    epochs = np.array([np.bincount(b.images[:, 0, 0, 0]) for b in stream(dataset, config, 0, 20)])
+    assert (epochs >= np.floor(factors)).all()
+    np.testing.assert_allclose(epochs.mean(0), factors, atol=0.35)
+
+
+def test_tiles_from_the_scratch_file_are_those_from_memory():
+    rng = np.random.default_rng(0)
+    images = rng.integers(0, 256, (2, 301, 403, 3), np.uint8)
+    dataset = in_memory(images, [[(0, box) for box in random_boxes(rng, 600, 280, 9)]] * 2)
+    tiled = dict(data__augment=[dict(name="random_tile", size=32), "flip", "hsv"])
+    kept, mapped = (stream(dataset, tiny_ssd(data__cache_mb=mb, **tiled), 0, 3) for mb in (9, 0))
+    jax.tree.map(np.testing.assert_array_equal, kept, mapped)
+    assert kept[0].truth.valid.shape == (8, 32)

@@ -21,17 +21,17 @@ def test_the_prepared_set_holds_the_scenes():
             assert box.tolist() == [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
             pasted = cv2.resize(crop, box[2:] - box[:2]) > 127
             assert (pasted == mask[box[1] : box[3], box[0] : box[2]]).mean() > 0.95
-    builder = tfds.builder_from_directory(cache_dir() / "datasets/jaxdet_shapes/1.0.0")
+    builder = tfds.builder_from_directory(cache_dir() / "datasets/jaxdet_shapes/2.0.0")
     assert builder.info.splits["val"].num_examples == len(dataset) == 100
 
 
 def test_scenes_vary_and_splits_share_none():
     train, val = jaxdet.open_dataset(), jaxdet.open_dataset(split="val")
-    boxes = [record.truth.boxes for record in val.records]
+    boxes = [val.truth(index).boxes for index in range(len(val))]
     sides = np.concatenate([b[:, 2:] - b[:, :2] for b in boxes]).prod(1) ** 0.5
     assert sides.min() < 32 < 96 < sides.max()
     assert sum((np.triu(plain_iou(b, b), 1) > 0.1).any() for b in boxes) > 20
     assert len({record.size for record in val.records}) > 3
     assert not {b.tobytes() for b in boxes} & {
-        record.truth.boxes.tobytes() for record in train.records
+        train.truth(index).boxes.tobytes() for index in range(len(train))
     }

@@ -2,6 +2,7 @@ import pytest
 
 from jaxdet import UserError
 from jaxdet.data.splits import Splits
+from tests.exports import export, items
 from tests.samples import tiny_ssd, write, write_voc
 
 CLASSES = ("blue", "red")
@@ -55,3 +56,24 @@ def test_a_copy_of_a_training_image_is_counted(tmp_path, caplog):
     write(images / "val1.png", (images / "train4.png").read_bytes())
     Splits(tiny_ssd(tmp_path)).for_training()
     assert "Images in both 'train' and 'val': 1 (JPEGImages/val1.png)" in caplog.text
+
+
+def test_a_copy_of_a_held_out_image_is_not_trained_on(tmp_path, caplog):
+    twice = [*items(10), *(item._replace(name=f"copy {item.name}") for item in items(10))]
+    splits = Splits(tiny_ssd(export("csv", tmp_path, twice)))
+    trained, held = (
+        {r.seen.digest for r in d.records} for d in (splits.for_training(), splits.split("holdout"))
+    )
+    assert (len(trained | held), trained & held) == (10, set())
+    assert "Copies of held-out images" in caplog.text
+
+
+def test_the_holdout_keeps_groups_whole(tmp_path):
+    frames = [item for video in "abcdefgh" for item in items(4, f"{video}_")]
+    splits = Splits(
+        tiny_ssd(export("coco", tmp_path, frames), data__group_by=r"(.*)_", data__holdout=0.25)
+    )
+    trained, held = (
+        {name[:7] for name in names(d)} for d in (splits.for_training(), splits.split("holdout"))
+    )
+    assert (len(trained), len(held), trained & held) == (6, 2, set())

@@ -39,7 +39,7 @@ def overrides(blocks):
 class Parts:
     def __init__(self, name, overrides):
         dataset = jaxdet.open_dataset(overrides["data.path"])
-        self.config = start.resolve(jaxdet.load_config(name, overrides), dataset, ("val",))
+        self.config = start.resolve(jaxdet.load_config(name, overrides), dataset, {"val": dataset})
         self.detector = detector = detectors.build(self.config, 2)
         self.variables = start.initial_variables(self.config, detector)
         self.batches = loader.train_batches(dataset, self.config)

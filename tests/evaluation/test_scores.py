@@ -9,11 +9,12 @@ from pycocotools.cocoeval import COCOeval
 
 from jaxdet import Instances
 from jaxdet.evaluation import score
-from jaxdet.evaluation.coco import FIGURES
+from jaxdet.evaluation.coco import figures
 from tests.references import real_data, recorded, xyxy
 from tests.samples import random_boxes
 
 EXPECTED = json.loads(recorded("tfod/metrics/expected.json").read_text())
+FIGURES = [key for keys in figures() for key in keys]
 TFOD_COCO = (
     *(
         f"Precision/mAP{tail}"
@@ -123,6 +124,69 @@ def test_coco_agrees_with_pycocotools_on_random_boxes(seed):
     compare_with_pycocotools(
         dict(images=numbered, categories=numbered, annotations=annotations), results
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_raised_limit_agrees_with_pycocotools(seed):
+    rng = np.random.default_rng(seed)
+    boxes = random_boxes(rng, 500, extent=400, largest=60)
+    truth = Instances.of(boxes, rng.random(500) < 0.1, ignore=rng.random(500) < 0.02)
+    picks = rng.integers(0, 500, 700)
+    moved = boxes[picks] + np.tile(rng.integers(0, 4, (700, 2)), 2)
+    found = Instances.of(moved, truth.labels[picks], scores=rng.random(700))
+    scores = score([truth], [found], "ab")
+
+    def rows(instances, **columns):
+        sizes = instances.boxes[:, 2:] - instances.boxes[:, :2]
+        columns |= dict(bbox=np.hstack([instances.boxes[:, :2], sizes]), area=sizes.prod(1))
+        return [
+            dict(id=1 + i, image_id=1, category_id=int(label))
+            | {k: v[i].tolist() for k, v in columns.items()}
+            for i, label in enumerate(instances.labels)
+        ]
+
+    oracle, numbered = COCO(), [{"id": 0}, {"id": 1}]
+    oracle.dataset = dict(
+        info={}, images=numbered, categories=numbered, annotations=rows(truth, iscrowd=truth.ignore)
+    )
+    oracle.createIndex()
+    run = COCOeval(oracle, oracle.loadRes(rows(found, score=found.scores)), "bbox")
+    run.params.maxDets = [1, 10, 100, 500]
+    run.evaluate(), run.accumulate()
+    precision, recall = run.eval["precision"], run.eval["recall"]
+    expected = [*precision[..., :3, -1].mean((0, 1, 2)), *recall[..., 0, :].mean((0, 1))]
+    keys = "AP", "APs", "APm", "AR1", "AR10", "AR100", "AR500"
+    np.testing.assert_allclose([scores[key] for key in keys], expected, atol=1e-6, rtol=0)
+
+
+def test_perfect_detections_of_ten_thousand_boxes():
+    corners = 10 * np.mgrid[:100, :100].reshape(2, -1).T
+    truth = Instances.of(np.hstack([corners, corners + 12]), [0] * 10_000)
+    found = truth.replace(scores=np.ones(10_000))
+    scores = score([truth], [found], ["a"], ["coco", "voc"])
+    assert [scores[key] for key in ("AP", "AR10000", "voc/AP", "AR100")] == pytest.approx(
+        [1, 1, 1, 0.01]
+    )
+    assert score([truth], [found], ["a"], limit=100)["AP"] < 0.02
+    assert "AR200" not in score([truth.take(slice(100))], [found], ["a"])
+
+
+@pytest.mark.parametrize(("protocol", "key"), [("coco", "AP"), ("voc", "voc/AP")])
+def test_a_region_ignored_for_any_class(protocol, key):
+    objects, region = [[0, 0, 9, 9], [20, 0, 29, 9]], [50, 50, 70, 70]
+    found = Instances.of(
+        [region, region, *objects], [0, 1, 0, 1], scores=np.array([9, 8, 7, 6]) / 9
+    )
+    figures = [
+        score(
+            [Instances.of([*objects, region], [0, 1, label], ignore=np.arange(3) == 2)],
+            [found],
+            "ab",
+            [protocol],
+        )[key]
+        for label in (-1, 0)
+    ]
+    assert figures == pytest.approx([1, 0.75])
 
 
 def test_voc_by_hand():

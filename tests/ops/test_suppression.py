@@ -128,3 +128,21 @@ def test_voting_averages_the_near_boxes_by_their_score_for_the_class():
     np.testing.assert_allclose(
         voted.boxes, [[0, 0, 10, 11], [0, 0, 10, 40], [0, 0, 0, 0]], atol=1e-5
     )
+
+
+def test_many_detections_vote_as_few_do():
+    rng = np.random.default_rng(0)
+    boxes, scores = random_boxes(rng, 900, extent=200), rng.random((2, 900, 2), np.float32)
+    scores[1, 9:] = 0
+
+    def voted(scores):
+        found = ops.multiclass_nms(boxes, scores, max_detections=700)
+        parts = [
+            ops.vote_boxes(found.take(slice(i, i + 100)), boxes, scores, 0.5).boxes
+            for i in range(0, 700, 100)
+        ]
+        return ops.vote_boxes(found, boxes, scores, 0.5), parts
+
+    whole, parts = jax.jit(jax.vmap(voted))(scores)
+    assert whole.valid.sum(1).tolist()[0] == 700
+    np.testing.assert_allclose(whole.boxes, np.concatenate(parts, 1), atol=1e-3)

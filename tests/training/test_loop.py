@@ -13,8 +13,9 @@ from jaxdet.evaluation import score
 from jaxdet.inference import Model
 from jaxdet.training import start
 from jaxdet.training.workdir import Workdir
-from tests.references import real_data
-from tests.samples import contents, tiny_ssd, write_voc
+from tests.exports import Item, export, items
+from tests.references import GOLDEN, real_data
+from tests.samples import TINY_SSD, contents, flags, in_memory, run, tiny_ssd, write_voc
 
 
 def rows(workdir):
@@ -140,7 +141,7 @@ def test_each_image_counts_once_at_any_batch_size(blocks, tmp_path):
         assert results[-1].scores == pytest.approx(results[0].scores, abs=1e-6)
     alone = [model.predict([example.image])[0] for example in dataset]
     assert results[0].scores["AR100"] > 0
-    assert score([r.truth for r in dataset.records], alone, model.class_names) == pytest.approx(
+    assert score([example.truth for example in dataset], alone, model.class_names) == pytest.approx(
         results[0].scores, abs=1e-6
     )
 
@@ -150,15 +151,54 @@ def test_each_image_counts_once_at_any_batch_size(blocks, tmp_path):
     [(200, (480, 640), 1500, (192, 256)), (118_000, (100, 90), 354_000, (96, 96))],
 )
 def test_the_schedule_and_the_size_follow_the_data(images, size, steps, fitted):
-    dataset = Dataset([Record("a", size, None, None)] * images, ("a",))
+    dataset = Dataset.of([Record("a", None, "", size)] * images, [], ("a",))
     config = start.resolve(
         jaxdet.load_config(
             "ssd", {"data.max_side": 256, "train.min_steps": 1500, "train.epochs": 24}
         ),
         dataset,
-        ("val",),
+        {"val": dataset},
     )
     assert (config.train.steps, config.data.size) == (steps, fitted)
+
+
+def test_a_crowded_image_raises_the_detection_limit(tmp_path):
+    grid = [("a", (x, y, x + 4, y + 4)) for x in range(0, 80, 5) for y in range(0, 60, 4)]
+    export("coco", tmp_path / "data", items(7), val=[Item(objects=grid)])
+    arguments = f"--workdir={tmp_path}/run", f"--config.data.path={tmp_path}/data"
+    status, out, errors = run("--config=ssd", *arguments, *flags(TINY_SSD))
+    assert status == 0, errors
+    for text in "at most 300 detections per image and class", "NMS keeps at most 300", "AR300":
+        assert text in out
+    assert "Classes with no object to train on: 1 (a)" in errors
+
+    model = jaxdet.load(
+        tmp_path / "run",
+        overrides={
+            "data.max_objects": 0,
+            "model.nms.score_threshold": 0,
+            "model.nms.iou_threshold": 1,
+        },
+    )
+    crowded = jaxdet.open_dataset(tmp_path / "data", "val")
+    assert len(model.predict([crowded[0].image])[0].labels) == 100
+    assert len(model.evaluate(crowded).detections[0].labels) == 64 * 3  # Every anchor and class.
+
+
+def test_a_model_trained_on_tiles_predicts_and_scores_by_tiles(blocks):
+    pieces = jaxdet.open_dataset(blocks)
+    image, rows = np.full((240, 320, 3), 110, np.uint8), []
+    for (x, y), (_, pixels, truth) in zip([(0, 0), (240, 180)], pieces, strict=False):
+        image[y : y + 60, x : x + 80] = pixels
+        rows += zip(truth.labels, truth.moved(x, y).boxes, strict=True)
+    large = in_memory([image], [rows], pieces.class_names)
+    tiled = {"data.augment": dict(name="random_tile", size=80)}
+    whole, model = (jaxdet.load(GOLDEN / "workdirs/v1/run", overrides=o) for o in ({}, tiled))
+    result = model.evaluate(large)
+    assert result.scores["AP50"] > 0.9 > 0.3 > whole.evaluate(large).scores["AP50"]
+    np.testing.assert_allclose(
+        model.predict([image])[0].boxes[:4], result.detections[0].boxes[:4], atol=1e-3
+    )
 
 
 @pytest.mark.slow

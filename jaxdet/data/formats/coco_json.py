@@ -133,15 +133,15 @@ def _explained(path: Path, data: Buffer, place: str = "") -> Iterator[None]:
         raise UserError(
             f"{path}{place}: {cause}.\nMend it there, as a COCO file has it."
         ) from error
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if "utf-8" in str(error).lower():
+            raise UserError(f"{path}{place} is not UTF-8. Save it as UTF-8.") from error
         if found := re.search(r" \(byte (\d+)\)", str(error)):
             before = np.frombuffer(data, np.uint8, min(int(found[1]), len(data)))
             place = f", line {1 + np.count_nonzero(before == 10)}"
         raise UserError(
             f"{path}{place} is not sound JSON: {error}.\nMend or restore it."
         ) from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}{place} is not UTF-8. Save it as UTF-8.") from error
     except RecursionError as error:
         raise UserError(f"{path} nests its brackets more than {MAX_DEPTH} deep.") from error
 

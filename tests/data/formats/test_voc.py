@@ -1,20 +1,16 @@
 """VOC folders as people really save them."""
 
-import io
 import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
+from hypothesis import given, settings
 
 from jaxdet import UserError, open_dataset
+from tests.exports import OBJECTS, PICTURE, assert_sound_or_refused, damaged, described, encoded
 from tests.references import real_data
 from tests.samples import contents, voc_xml, write, write_voc
 
-PICTURE = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
-OBJECTS = [("dog", (5, 10, 30, 50)), ("cat", (40, 2, 70, 20))]
 CLEAN = voc_xml(OBJECTS)
 
 
@@ -22,22 +18,6 @@ def one_image(root, xml=CLEAN, image=PICTURE, name="a.png", **options):
     write(root / "a.xml", xml)
     write(root / name, image)
     return open_dataset(root, **options)
-
-
-def described(dataset):
-    return [
-        [
-            (dataset.class_names[label], tuple(box))
-            for label, box in zip(r.truth.labels, r.truth.boxes.tolist(), strict=True)
-        ]
-        for r in dataset.records
-    ]
-
-
-def encoded(image, kind, **settings):
-    file = io.BytesIO()
-    image.save(file, kind, **settings)
-    return file.getvalue()
 
 
 def test_a_clean_file(tmp_path):
@@ -92,22 +72,10 @@ def test_faults_name_the_file_and_the_cause(message, tmp_path):
         one_image(tmp_path, STOP[message])
 
 
-@given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.binary(max_size=4))
-def test_damaged_bytes_give_only_clear_errors(tmp_path_factory, start, length, junk):
-    damaged = CLEAN.encode()[:start] + junk + CLEAN.encode()[start + length :]
-    try:
-        boxes = one_image(tmp_path_factory.mktemp("damaged"), damaged)[0].truth.boxes
-    except UserError:
-        return
-    assert ((boxes >= 0) & (boxes <= 80)).all()
-
-
-def test_odd_boxes_are_mended_and_counted(tmp_path, caplog):
-    odd = [("dog", (-4, 5, 90, 20)), ("dog", (7, 7, 7, 7)), OBJECTS[0], ("Dog ", (1, 1, 9, 9))]
-    dataset = one_image(tmp_path, voc_xml(OBJECTS + odd))
-    assert described(dataset) == [[*OBJECTS, ("dog", (0, 5, 80, 20)), ("Dog", (1, 1, 9, 9))]]
-    for text in "clipped to their image: 1 (a.png)", "no area: 1", "repeats: 1", "'Dog' and 'dog'":
-        assert text in caplog.text
+@settings(max_examples=150)
+@given(damaged(CLEAN))
+def test_damaged_bytes_give_only_clear_errors(pictured, data):
+    assert_sound_or_refused(write(pictured / "a.xml", data).parent)
 
 
 def test_difficult_and_the_pixel_origin(tmp_path):
@@ -119,54 +87,10 @@ def test_difficult_and_the_pixel_origin(tmp_path):
     )
 
 
-def test_too_many_boxes(tmp_path):
-    with pytest.raises(UserError, match=r"data\.max_boxes"):
-        one_image(tmp_path, max_boxes=1)
-
-
-@pytest.mark.parametrize(
-    ("mode", "kind"),
-    [("L", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("CMYK", "JPEG"), ("RGB", "PNG")],
-)
-def test_any_image_mode_under_a_jpg_name(mode, kind, tmp_path):
-    data = encoded(Image.new("RGB", (80, 60), (204, 102, 51)).convert(mode), kind)
-    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
-    np.testing.assert_allclose(
-        one_image(tmp_path, image=data, name="a.JPG")[0].image, expected, atol=2
-    )
-
-
-@pytest.mark.parametrize("bits", [8, 12, 16])
-def test_sixteen_bit_images_keep_their_brightness(bits, tmp_path):
-    np.testing.assert_array_equal(
-        one_image(tmp_path, image=PICTURE.astype(np.uint16) << bits - 8)[0].image, PICTURE
-    )
-
-
-@pytest.mark.parametrize(
-    ("stated", "rotation", "shape"),
-    [
-        ((60, 80), True, (60, 80)),
-        ((80, 60), False, (80, 60)),
-        (None, True, (80, 60)),
-        (None, False, (60, 80)),
-    ],
-)
-def test_exif_rotation_follows_the_annotation(stated, rotation, shape, tmp_path, caplog):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    data = encoded(Image.fromarray(PICTURE), "JPEG", exif=exif)
-    dataset = one_image(
-        tmp_path, voc_xml(OBJECTS[:1], stated), data, "a.jpg", exif_rotation=rotation
-    )
-    assert dataset[0].image.shape[:2] == dataset.records[0].size == shape
-    assert ("EXIF" in caplog.text) == (stated is None)
-
-
 def test_missing_and_damaged_images(tmp_path, caplog):
     write_voc(tmp_path)
     (tmp_path / "JPEGImages/train0.png").unlink()
-    write(tmp_path / "JPEGImages/train1.png", encoded(Image.fromarray(PICTURE), "JPEG")[:1500])
+    write(tmp_path / "JPEGImages/train1.png", encoded(PICTURE, "JPEG")[:1500])
     write(tmp_path / "JPEGImages/train2.png", b"")
     with pytest.raises(UserError, match=r"(?s)3 of 8 .*train0.*train1.*train2.*skip_missing"):
         open_dataset(tmp_path)
@@ -252,7 +176,7 @@ def test_a_list_may_name_sub_folders(tmp_path):
 
 
 def test_a_turned_tiff_has_one_frame(tmp_path):
-    data = encoded(Image.fromarray(PICTURE), "TIFF", tiffinfo={0x0112: 6})
+    data = encoded(PICTURE, "TIFF", tiffinfo={0x0112: 6})
     dataset = one_image(tmp_path, voc_xml(OBJECTS[:1], None), data, "a.tif")
     assert dataset[0].image.shape[:2] == dataset.records[0].size == (80, 60)
 
@@ -269,15 +193,13 @@ def test_two_images_with_one_stem(tmp_path):
         one_image(tmp_path)
 
 
-def test_real_datasets_have_their_published_counts():
+def test_bccd_has_its_published_counts():
     splits = {
         name: open_dataset(real_data("bccd"), name, pixel_origin=1)
         for name in ("train", "val", "test")
     }
     assert [len(split) for split in splits.values()] == [205, 87, 72]
-    labels = np.concatenate([r.truth.labels for split in splits.values() for r in split.records])
+    labels = np.concatenate([split.objects["label"] for split in splits.values()])
     assert dict(zip(splits["val"].class_names, np.bincount(labels), strict=True)) == dict(
         Platelets=361, RBC=4155, WBC=372
     )
-    raccoon = open_dataset(real_data("raccoon"))
-    assert (len(raccoon), raccoon.box_counts().sum()) == (145, 156)
