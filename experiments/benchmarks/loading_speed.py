@@ -7,19 +7,19 @@ nothing cached. They take turns on the same core.
 """
 
 import argparse
+import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 import jaxdet
-from experiments.benchmarks.ssd_speed import PEER_MALLOC
+from experiments.benchmarks.peer import started
 from jaxdet.data import loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.scenes import draw_scene
@@ -48,25 +48,12 @@ def generate(root: Path) -> None:
     (root / "train.csv").write_text("\n".join(rows))
 
 
-def compare(recipe: str, dataset: Dataset, peer: subprocess.Popen, rounds: int) -> str:
-    """A row of the table."""
-    assert peer.stdin
-    assert peer.stdout
+def epochs(dataset: Dataset, recipe: str) -> Callable[[], tuple[int, ...]]:
+    """Each call makes an epoch's batches, and gives their shape."""
     fields = {"data.augment": RECIPES[recipe], "data.size": 320, "data.cache_mb": 0}
     config = jaxdet.load_config("ssd", fields | {"train.batch_size": BATCH})
-    batches, seconds = loader.train_batches(dataset, config), []
-    for turn in range(1 + rounds):  # The first warms up.
-        start = time.perf_counter()
-        shapes = {batches[turn * BATCHES + step].images.shape for step in range(BATCHES)}
-        elapsed = time.perf_counter() - start
-        print(recipe, file=peer.stdin, flush=True)
-        their_time, their_shape = json.loads(peer.stdout.readline())
-        assert shapes == {tuple(their_shape)} == {(BATCH, 320, 320, 3)}
-        seconds.append((elapsed, their_time))
-    timed = np.array(seconds[1:])
-    low, ratio, high = np.percentile(timed[:, 1] / timed[:, 0], [25, 50, 75])
-    mine, theirs = BATCH * BATCHES / np.median(timed, 0)
-    return f"{mine:.0f} | {theirs:.0f} | {ratio:.2f} ({low:.2f} to {high:.2f})"
+    batches, steps = loader.train_batches(dataset, config), itertools.count()
+    return lambda: max(batches[step].images.shape for step in itertools.islice(steps, BATCHES))
 
 
 def main() -> None:
@@ -88,23 +75,17 @@ def main() -> None:
         files = [str(record.file) for record in dataset.records]
         case = [(file, dataset.truth(i).boxes.tolist()) for i, file in enumerate(files)]
         (path := Path(scratch, "case")).write_text(json.dumps(case))
-        script = Path(__file__).with_name("torchvision_loading.py")
-        with subprocess.Popen(
-            [flags.peer_python, script, path, str(BATCH)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | PEER_MALLOC,
-        ) as peer:
-            assert peer.stdout
-            version = json.loads(peer.stdout.readline())
+        with started(flags.peer_python, "torchvision_loading.py", path, BATCH) as peer:
             kilobytes = np.mean([*map(os.path.getsize, files)]) / 1000
             print(f"Images a second, from files of {kilobytes:.0f} kB\n")
-            print(f"| Augmentations | jaxdet | {version} | Speed ratio (quartiles) |")
+            print(f"| Augmentations | jaxdet | {peer.version} | Speed ratio (quartiles) |")
             print("| --- | --- | --- | --- |")
             for recipe, names in RECIPES.items():
-                row = compare(recipe, dataset, peer, flags.rounds)
-                print(f"| {', '.join(f'`{name}`' for name in names)} | {row} |", flush=True)
+                ours, check = epochs(dataset, recipe), np.testing.assert_array_equal
+                mine, theirs, ratio = peer.compare(recipe, ours, check, flags.rounds)
+                title = ", ".join(f"`{name}`" for name in names)
+                rates = f"{len(files) / mine:.0f} | {len(files) / theirs:.0f}"
+                print(f"| {title} | {rates} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,9 @@ turns, so that a busy machine slows both.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +20,7 @@ import numpy as np
 from flax import traverse_util
 
 import jaxdet
+from experiments.benchmarks.peer import started
 from jaxdet import Batch, Instances, detectors, devices
 from jaxdet.nets.layers import BatchNorm, Conv
 from jaxdet.runtime import tune_process
@@ -36,12 +34,6 @@ TORCH_NAMES = {
     "bias": "bias",
     "mean": "running_mean",
     "var": "running_var",
-}
-# The allocator settings of `tune_process`, which the peer gets too.
-PEER_MALLOC = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**62),
 }
 
 
@@ -126,29 +118,10 @@ def prepare(batch: Batch) -> tuple[dict[str, Callable], dict[str, Any]]:
     )
 
 
-def compare(job: str, ours: Callable, peer: subprocess.Popen, rounds: int) -> str:
-    """A row of the table."""
-    assert peer.stdin
-    assert peer.stdout
-    seconds = []
-    for _ in range(2 + rounds):  # The first two compile and warm up.
-        begin = time.perf_counter()
-        result = ours()
-        elapsed = time.perf_counter() - begin
-        print(job, file=peer.stdin, flush=True)
-        their_time, their_result = json.loads(peer.stdout.readline())
-        # The loss, or the first image's best scores. A GPU rounds float32 products.
-        np.testing.assert_allclose(
-            np.ravel(result)[:20],
-            np.ravel(their_result)[:20],
-            rtol=2e-2 if jax.default_backend() == "gpu" else 2e-3,
-        )
-        seconds.append((elapsed, their_time))
-        time.sleep(0.05)  # PyTorch's threads spin for a while after their work.
-    timed = np.array(seconds[2:])
-    low, ratio, high = np.percentile(timed[:, 1] / timed[:, 0], [25, 50, 75])
-    mine, theirs = 1000 * np.median(timed, 0)
-    return f"{mine:.1f} ms | {theirs:.1f} ms | {ratio:.2f} ({low:.2f} to {high:.2f})"
+def check(ours: Any, theirs: Any) -> None:
+    """The loss, or the first image's best scores. A GPU rounds float32 products."""
+    tolerance = 2e-2 if jax.default_backend() == "gpu" else 2e-3
+    np.testing.assert_allclose(np.ravel(ours)[:20], np.ravel(theirs)[:20], rtol=tolerance)
 
 
 def main() -> None:
@@ -161,11 +134,6 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
-    if subprocess.run(
-        [flags.peer_python, "-c", "import torchvision"], capture_output=True
-    ).returncode:
-        parser.error("--peer_python must have experiments/benchmarks/requirements.txt installed")
-
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The peer shares the device.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     tune_process()
@@ -178,28 +146,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(path := Path(scratch, "case.npz"), **case)
         device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        command = [
-            flags.peer_python,
-            str(Path(__file__).with_name("torchvision_ssd.py")),
-            str(path),
-            device,
-        ]
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | PEER_MALLOC,
-        ) as peer:
-            assert peer.stdout
-            version = json.loads(peer.stdout.readline())
-            print(
-                f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n"
-            )
-            print(f"| Work | jaxdet | {version} | Speed ratio (quartiles) |")
+        with started(flags.peer_python, "torchvision_ssd.py", path, device) as peer:
+            kind = jax.devices()[0].device_kind
+            print(f"JAX {jax.__version__} on {kind}, {os.cpu_count()} cores\n")
+            print(f"| Work | jaxdet | {peer.version} | Speed ratio (quartiles) |")
             print("| --- | --- | --- | --- |")
             for job, ours in jobs.items():
-                print(f"| {titles[job]} | {compare(job, ours, peer, flags.rounds)} |", flush=True)
+                mine, theirs, ratio = peer.compare(job, ours, check, flags.rounds)
+                times = f"{1000 * mine:.1f} ms | {1000 * theirs:.1f} ms"
+                print(f"| {titles[job]} | {times} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from jaxdet import detectors
 from jaxdet.checking import anchors
 from jaxdet.data import audit, loader
 from jaxdet.data.dataset import Dataset, Oddities
-from jaxdet.data.layout import usual_name
+from jaxdet.data.layout import rank
 from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
@@ -51,17 +51,13 @@ def _unsummarised() -> Iterator[None]:
         log.disabled = False
 
 
-def _rank(split: str) -> int:
-    return {"train": 0, "val": 1, "test": 2}.get(usual_name(split), 3)
-
-
 def audit_data(config: ConfigDict) -> DataAudit:
     """Every split. It goes on past missing images, so as to tell all that is wrong at once."""
     lenient, datasets, faults = copy.deepcopy(config), {}, []
     lenient.data.skip_missing = True
     with _unsummarised():
         splits = Splits(lenient)
-        for name in sorted(splits.source.splits, key=_rank):
+        for name in sorted(splits.source.splits, key=rank):
             try:
                 datasets[name] = splits.split(name)
             except UserError as error:
@@ -76,7 +72,9 @@ def audit_data(config: ConfigDict) -> DataAudit:
             )
     oddities = {
         "The dataset": Oddities(
-            splits.source.oddities, audit.overlaps(datasets, config.data.group_by)
+            splits.source.oddities,
+            audit.unlisted(datasets),
+            audit.overlaps(datasets, config.data.group_by),
         ),
         **{f"Split {name}": Oddities(dataset.oddities) for name, dataset in datasets.items()},
     }

@@ -1,5 +1,6 @@
 """The commands. Results go to standard output, and all else to standard error."""
 
+import contextlib
 import json
 import logging
 from argparse import Namespace
@@ -12,6 +13,7 @@ from jaxdet.cli.tables import print_scores
 from jaxdet.config_files import load_config, override
 from jaxdet.data import converting
 from jaxdet.data.formats import FORMATS, coco_json
+from jaxdet.data.layout import TRAINING
 from jaxdet.data.opening import absolute
 from jaxdet.data.splits import HOLDOUT, Splits, source_options
 from jaxdet.data.writers import coco
@@ -51,13 +53,16 @@ def evaluate(flags: Namespace) -> None:
     scores_file, results_file = (_result_file(flags, name, workdir) for name in ("json", "results"))
     model = _load(flags)
     splits = Splits(model.config)
-    split = flags.split or _default_split(splits, model.config.data, workdir)
+    is_other = Path(model.config.data.path).name != Path(workdir.read_config()["data"]["path"]).name
+    split = flags.split or _default_split(splits, model.config.data, is_other)
     if split == HOLDOUT and not _is_own_holdout(splits, model.config.data):
         raise UserError(
             "This run held out no such images: the data, its splits or the seed are not those "
             "that it trained with.\nName one of the dataset's own splits with --split."
         )
     dataset = splits.for_scoring(split, model.class_names)
+    if not is_other:
+        splits.warn_if_trained_on(split)
     scores, _, detections = model.evaluate(dataset)
     title = f"Step {model.step} on '{split}', {len(dataset)} images"
     print_scores(scores, model, title, dataset.most_objects())
@@ -82,17 +87,25 @@ def _result_file(flags: Namespace, name: str, workdir: Workdir) -> Path | None:
     return file
 
 
-def _default_split(splits: Splits, data: ConfigDict, workdir: Workdir) -> str:
-    """The run's first; or all of another annotation file, where one is named."""
-    is_other = Path(data.path).name != Path(workdir.read_config()["data"]["path"]).name
-    if splits.source.named and is_other:
-        return splits.source.named
-    first = data.eval_splits[0]
-    return first if first == HOLDOUT else splits.source.require(first)
+def _default_split(splits: Splits, data: ConfigDict, is_other: bool) -> str:
+    """The run's first. Of another dataset, the split that is named or is there to be scored."""
+    source, first = splits.source, data.eval_splits[0]
+    if is_other and not (first == HOLDOUT and _is_own_holdout(splits, data)):
+        only = next(iter(source.splits)) if len(source.splits) == 1 else None
+        choices = (
+            source.named,
+            source.find(first),
+            source.find("val"),
+            None if only in TRAINING else only,
+        )
+        first = next(filter(None, choices), first)
+    return first if first == HOLDOUT else source.require(first)
 
 
 def _is_own_holdout(splits: Splits, data: ConfigDict) -> bool:
-    return HOLDOUT in data.eval_splits and splits.fingerprint() == data.fingerprint
+    with contextlib.suppress(UserError):
+        return HOLDOUT in data.eval_splits and splits.fingerprint() == data.fingerprint
+    return False
 
 
 def predict(flags: Namespace) -> None:

@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into a few lines and exit status 2."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -111,6 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS remark on their own affairs.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class may have a name that it cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         flags = _parse(sys.argv[1:] if argv is None else argv)
         sys.path.append(os.getcwd())  # For the modules that a config names.

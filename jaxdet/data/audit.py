@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,8 +10,10 @@ from ml_collections import ConfigDict
 
 from jaxdet.data.composing import group_of
 from jaxdet.data.dataset import Dataset, Oddities
+from jaxdet.data.files import is_image, names_in
 from jaxdet.data.geometry import Placement
 from jaxdet.data.layout import usual_name
+from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.tiles import tile_size
 from jaxdet.errors import first_few
 from jaxdet.structs import Instances
@@ -48,6 +51,22 @@ def overlaps(splits: Mapping[str, Dataset], group_by: str = "") -> Oddities:
             ours, theirs = ({group_of(r, group_by) for r in splits[n].records} for n in (a, b))
             found[f"groups in both '{a}' and '{b}'"] = sorted(ours & theirs)
     return Oddities(found)
+
+
+def unlisted(splits: Mapping[str, Dataset]) -> Oddities:
+    """Images that lie among those of a COCO or CSV file, and that none lists."""
+    records = [record for dataset in splits.values() for record in dataset.records]
+    listed = {
+        str(r.file) for r in records if r.annotation.lower().endswith((".json", ".csv", ".tsv"))
+    }
+    skipped = {os.path.basename(n) for d in splits.values() for n in d.oddities.get(SKIPPED, ())}
+    beside = (
+        os.path.join(folder, name)
+        for folder in set(map(os.path.dirname, listed))
+        for name in names_in(folder) - skipped
+        if is_image(name) and name[0] != "."
+    )
+    return Oddities({"images in no split, left out": sorted(set(beside) - listed)})
 
 
 def _by_digest(dataset: Dataset) -> dict[bytes, list[str]]:

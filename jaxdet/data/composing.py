@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdet.data.dataset import Dataset, Oddities, Record
-from jaxdet.data.layout import usual_name
+from jaxdet.data.layout import STANDARD, rank, usual_name
 from jaxdet.data.opening import open_one
 from jaxdet.data.options import SourceOptions
 from jaxdet.data.source import Source
@@ -78,10 +78,16 @@ def _joined(sources: Sequence[Source]) -> Source:
             parts.append(dataclasses.replace(part, records=records, class_ids={}))
         return Dataset.joined(parts, class_names)
 
+    scored = {number for number, _ in members.get("val", ())}
+    unscored = [
+        source.about for number, source in enumerate(sources) if scored and number not in scored
+    ]
+    oddities = Oddities({"datasets with no validation split, so not scored": unscored})
+    oddities.report("data.join")
     return Source(
         class_names,
         {split: functools.partial(read, pairs) for split, pairs in members.items()},
-        oddities=Oddities(*(source.oddities for source in sources)),
+        oddities=Oddities(oddities, *(source.oddities for source in sources)),
         about=", joined with ".join(source.about for source in sources),
     )
 
@@ -92,11 +98,14 @@ def _divided(source: Source, options: SourceOptions, seed: int) -> Source:
 
     @functools.cache
     def drawn() -> dict[str, Dataset]:
-        parts = [part for split in source.splits if len((part := source.read(split)).objects)]
+        names = sorted(source.splits, key=rank)
+        names = [name for name in names if name in STANDARD] or names
+        parts = [part for part in map(source.read, names) if len(part.objects)]
         if not parts:
             raise UserError("data.divide: the dataset has no labels.")
         pool = Dataset.joined(parts, source.class_names)
-        pool = pool.take([*{str(record.file): i for i, record in enumerate(pool.records)}.values()])
+        firsts = {str(record.file): i for i, record in reversed([*enumerate(pool.records)])}
+        pool = pool.take(sorted(firsts.values()))
         lots = draw(pool, [*shares.values()][::-1], seed, options.group_by, copies_together=True)
         blank = Oddities()  # They are told once, with the first split.
         return {

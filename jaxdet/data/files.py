@@ -4,7 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Protocol
 
 import psutil
@@ -67,7 +67,7 @@ def files_under(root: Path) -> Iterator[Path]:
     return (Path(folder, name) for folder, names in walk(root) for name in names)
 
 
-def names_in(folder: str | Path) -> set[str]:
+def names_in(folder: str | PurePath) -> set[str]:
     """Empty where there is no such folder."""
     try:
         return set(os.listdir(folder))
@@ -143,7 +143,7 @@ def read_lines(path: Path, options: ReadOptions) -> list[str]:
     return [line.strip() for line in read_text(path, options).splitlines() if line.strip()]
 
 
-def opening(path: Path) -> str:
+def opening(path: Path, size: int = 2**14) -> str:
     """The first lines of a file, roughly, to tell its kind by."""
     with path.open("rb") as file:
-        return webencodings.decode(file.read(2**14), "utf-8")[0]
+        return webencodings.decode(file.read(size), "utf-8")[0]

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import NamedTuple
 
-from jaxdet.data.files import IMAGE_SUFFIXES
+from jaxdet.data.files import IMAGE_SUFFIXES, names_in
 from jaxdet.errors import UserError
 
 TRAINING = ("train", "training", "trainval")
 VALIDATION = ("val", "valid", "validation")
+STANDARD = ("train", "training", *VALIDATION, "eval", "test", "testing", "trainval")
 
 # Words in a folder's name that say what kind of file it holds, and not which ones.
 _ROLE = re.compile(r"(jpeg|png)?(images?|imgs?)|photos|pictures|annotations?|anns?|labels?|xmls?")
@@ -22,20 +23,33 @@ def _words(text: str) -> list[str]:
 
 
 def is_conventional(name: str) -> bool:
-    """Whether a folder has a name such as `images`, `train2017` or `val_images`."""
-    return all(_ROLE.fullmatch(word) or _SPLIT.fullmatch(word) for word in _words(name))
+    """Whether a folder has a name such as `images`, `train2017` or `val_data`."""
+    words = _words(name)
+    if _said(name):
+        words = [word for word in words if word not in ("data", "dataset", "set", "split")]
+    return all(_ROLE.fullmatch(word) or _SPLIT.fullmatch(word) for word in words)
+
+
+def _said(name: str) -> str | None:
+    spaced = re.sub(r"(?i)train[\W_]val(?![a-z])", "trainval", name)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spaced)
+    word = next((found[1] for found in map(_SPLIT.fullmatch, _words(spaced)) if found), None)
+    return word and {"eval": "val", "evaluation": "val", "testing": "test"}.get(word, word)
 
 
 def split_of(path: PurePath, root: PurePath) -> str | None:
     """The split that a file's name says or, failing that, the nearest of its folders."""
     parts = path.relative_to(root).parts if path.is_relative_to(root) else path.parts[-2:]
     # The root counts only if it says nothing else: `test_drive/` is no split.
-    for name in [*reversed(parts), *[root.name] * is_conventional(root.name)]:
-        spaced = re.sub(r"(?i)train[\W_]val(?![a-z])", "trainval", name)
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spaced)
-        for found in filter(None, map(_SPLIT.fullmatch, _words(spaced))):
-            return {"eval": "val", "evaluation": "val", "testing": "test"}.get(found[1], found[1])
-    return None
+    names = [*reversed(parts), *[root.name] * is_conventional(root.name)]
+    said = list(map(_said, names))
+    if len(said) > 1 and path.suffix and said[0] and said[1] and is_conventional(names[1]):
+        # `valid/train-cars.tfrecord` is named after its project. Not so `train/val.json`, if
+        # there is a `train/train.json` as well.
+        peers = (name for name in names_in(path.parent) if name.endswith(path.suffix))
+        if len({usual_name(split) for split in map(_said, peers) if split}) < 2:
+            return said[1]
+    return next(filter(None, said), None)
 
 
 def training_first(paths: Iterable[Path], root: Path) -> list[Path]:
@@ -43,8 +57,14 @@ def training_first(paths: Iterable[Path], root: Path) -> list[Path]:
     return sorted(paths, key=lambda path: split_of(path, root) not in TRAINING)
 
 
+def rank(split: str) -> int:
+    """The order in which to show splits, and to prefer them."""
+    return STANDARD.index(split) if split in STANDARD else len(STANDARD)
+
+
 def usual_name(split: str) -> str:
     """One word for the several that mean the same split."""
+    split = split.lower() if split.lower() in STANDARD else split
     return "val" if split in VALIDATION else "train" if split == "training" else split
 
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 import operator
 import os
 import unicodedata
@@ -12,9 +13,19 @@ from pathlib import Path
 from jaxdet.data.files import Folder, ImageFile, is_image, names_in, walk
 from jaxdet.data.layout import is_conventional, split_of, usual_name
 from jaxdet.data.options import ReadOptions
-from jaxdet.errors import UserError
+from jaxdet.errors import UserError, first_few
+
+log = logging.getLogger(__name__)
 
 Listing = Iterable[tuple[str, Iterable[str]]]  # Folders, each with the names of its files.
+
+
+def image_folder(folder: Folder, options: ReadOptions) -> Folder:
+    if not options.image_root:
+        return folder
+    if not (root := Path(os.path.abspath(os.path.expanduser(options.image_root)))).is_dir():
+        raise UserError(f"data.image_root: {root} is not a folder.")
+    return Folder(root)
 
 
 def locate(
@@ -23,9 +34,7 @@ def locate(
     """Each path as it is written or, failing that, the file of its name. None if there is none."""
     home = annotation.parent
     if options.image_root:
-        folder = Folder(Path(os.path.abspath(os.path.expanduser(options.image_root))))
-        if not folder.root.is_dir():
-            raise UserError(f"data.image_root: {folder.root} is not a folder.")
+        folder = image_folder(folder, options)
         bases, above = [folder.root], []
     else:
         twin = annotation.stem.removeprefix("instances_")  # As in the official COCO layout.
@@ -50,7 +59,7 @@ def locate(
     found = [as_written(path) for path in paths]
     if lost := {path for path, file in zip(paths, found, strict=True) if file is None}:
         search = functools.partial(
-            _by_name, lost, set(filter(None, found)), annotation, folder.root
+            _by_name, lost, set(filter(None, found)), annotation, folder.root, options
         )
         others = search(folder.listing)
         if not others and not any(found) and not options.image_root:
@@ -78,7 +87,12 @@ def _in_common(a: Sequence[str], b: Sequence[str]) -> int:
 
 
 def _by_name(
-    lost: set[str], taken: set[ImageFile], annotation: Path, root: Path, listing: Listing
+    lost: set[str],
+    taken: set[ImageFile],
+    annotation: Path,
+    root: Path,
+    options: ReadOptions,
+    listing: Listing,
 ) -> dict[str, ImageFile]:
     wanted = {path: _spelling(path.rpartition("/")[2]) for path in sorted(lost)}
     spellings, files = set(wanted.values()), collections.defaultdict(list)
@@ -105,9 +119,9 @@ def _by_name(
     own = split(annotation)
     holders = {place for pairs in files.values() for place, _ in pairs}
     holders |= {os.path.dirname(file) for file in taken}
-    apart = own and own in map(split, holders)
+    apart = own and own in map(split, holders) and not options.image_root
 
-    claims = collections.defaultdict(list)
+    claims, elsewhere = collections.defaultdict(list), []
     for path, spelling in wanted.items():
         written, _, name = path.rpartition("/")
         ranked = sorted(
@@ -121,9 +135,16 @@ def _by_name(
                 f"{ranked[-1][1]}.\nWrite its path from {annotation.parent}, or name the images' "
                 "folder in data.image_root."
             )
+        elsewhere += [os.path.join(*files[spelling][0])] if spelling in files and not ranked else []
         if ranked and ranked[-1][1] not in taken:
             claims[ranked[-1][1]].append((ranked[-1][0], path))
 
+    if elsewhere:
+        log.warning(
+            "%s: names found only in another split's folder: %d (%s). If those are the images "
+            "meant, say --config.data.image_root=%s.",
+            annotation, len(elsewhere), first_few(elsewhere, 2), root,
+        )  # fmt: skip
     chosen = {}
     for file, rivals in claims.items():  # `a/0.jpg` and `b/0.jpg` cannot both be one file.
         rivals.sort()

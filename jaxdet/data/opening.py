@@ -5,12 +5,13 @@ import dataclasses
 import logging
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 from jaxdet.data import shapes
 from jaxdet.data.dataset import Dataset, Oddities
-from jaxdet.data.files import Folder, is_image
-from jaxdet.data.formats import FORMATS, tfds, tfds_catalogue, tfrecord
+from jaxdet.data.files import Folder, is_image, names_in
+from jaxdet.data.formats import FORMATS, tfds, tfds_catalogue, tfrecord, yolo
 from jaxdet.data.layout import TRAINING, VALIDATION, is_conventional, split_of
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.soundness import make_sound
@@ -45,6 +46,8 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
     if name in _BY_FILE and path.is_dir():
         aside = _set_aside(files, folder)
         files = [file for file in files if file not in aside] + _unrecognised_splits(files, folder)
+    if options.label_map and name in ("voc", "coco", "csv"):
+        log.warning("data.label_map is not used: %s names its own classes.", form.title)
     with collector_paused():
         source: Source = form.module.read(files, folder, options)
     if len(source.class_names) > options.max_classes:
@@ -110,12 +113,10 @@ def _in_folder(folder: Folder, options: ReadOptions) -> tuple[str, list[Path]]:
 
 def _set_aside(files: list[Path], folder: Folder) -> list[Path]:
     """Beside `annotations/` or `train/`, the files in `backup/` are not part of the splits."""
-    unusual = [
-        file
-        for file in files
-        if not all(map(is_conventional, Path(os.path.relpath(file.parent, folder.root)).parts))
-    ]
-    return unusual if len(unusual) < len(files) else []
+    said = {file: split_of(file, folder.root) for file in files}
+    usual = [f for f in files if all(map(is_conventional, f.relative_to(folder.root).parts[:-1]))]
+    covered = {None, *map(said.get, usual)}
+    return [file for file in files if usual and file not in usual and said[file] in covered]
 
 
 def _unrecognised_splits(files: list[Path], folder: Folder) -> list[Path]:
@@ -141,12 +142,17 @@ def _named(path: Path, options: ReadOptions) -> tuple[str, list[Path]]:
     if path.name == tfds.INFO:
         return "tfds", [path]
     others = [] if _is_project(path) else _other_splits(path)
-    present = [other for other in others if (other.is_file() if name else tfrecord.shards(other))]
-    return name or "tfrecord", [path, *present]
+    # By the folder's own listing, since the file system may ignore case.
+    present = [
+        p
+        for p in others
+        if p.name in names_in(p.parent) or (not name and not p.exists() and tfrecord.shards(p))
+    ]
+    return name or "tfrecord", list(dict.fromkeys([path, *present]))
 
 
 def _is_project(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml", ".data")
+    return path.suffix.lower() in yolo.PROJECTS
 
 
 def _other_splits(path: Path) -> list[Path]:
@@ -155,16 +161,21 @@ def _other_splits(path: Path) -> list[Path]:
         return []
     name = re.sub(r"-[\d?]{5}-of-\d{5}|@\d+", "-?????-of-?????", path.name)
     training = re.compile(r"(?i)train(ing|val)?")
-    home = path.parent.name
-    return [
-        path.parent.parent / (word if home.lower() in TRAINING else home) / training.sub(word, name)
-        for word in (*VALIDATION, "eval", "test")
+    words = [
+        case(word) for word in (*VALIDATION, "eval", "test") for case in (str.lower, str.title)
     ]
+    others = [path.with_name(training.sub(word, name)) for word in words if training.search(name)]
+    if path.parent.name.lower() in TRAINING:
+        above = path.parent.parent
+        for word in sorted(names_in(above).intersection(words)):
+            others += [above / word / name, above / word / training.sub(word, name)]
+    return others
 
 
 def _near_namesakes(class_names: tuple[str, ...]) -> dict[str, list[str]]:
     spellings = collections.defaultdict(list)
     for name in class_names:
-        spellings["".join(name.casefold().split())].append(repr(name))
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        spellings[re.sub(r"[\s\0_.-]", "", plain)].append(repr(name))
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     return {"classes kept apart that differ only in case or spacing": alike}

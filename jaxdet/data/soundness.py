@@ -1,5 +1,6 @@
 """From what a reader found to a sound dataset: the checks that all formats share."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -112,6 +113,10 @@ def _with_sound_images(
                 faults[index] = f"There is no image for {record.name}, in {record.annotation}."
         elif not record.annotation:
             oddities["images without an annotation, taken as background"].append(record.name)
+    if len({record.file for record in records}) < len(records):
+        uses = collections.Counter(record.file for record in records)
+        twice = [record.name for record in records if record.file and uses[record.file] > 1]
+        oddities["images listed more than once"] += dict.fromkeys(twice)
     if decode:
         files = {i: record.file for i, record in enumerate(records) if record.file is not None}
         verdicts = inspect_images(list(files.values()), where, options.max_megapixels)

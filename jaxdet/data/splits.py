@@ -1,5 +1,6 @@
 """Opening a dataset, and choosing the splits to train on and to score."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -69,8 +70,8 @@ class Splits:
             return tuple(
                 dict.fromkeys(n if n == HOLDOUT else self.source.require(n) for n in names)
             )
-        for name in VALIDATION:
-            if name in self.source.splits and 2 * len(self._shared(name)) < len(self._read(name)):
+        for name in dict.fromkeys(filter(None, map(self.source.find, VALIDATION))):
+            if 2 * len(self._shared(name)) < len(self._read(name)):
                 return (name,)
         return (HOLDOUT,)
 
@@ -85,13 +86,18 @@ class Splits:
             )  # fmt: skip
             if copies := whole - len(held) - len(dataset):
                 log.warning("Copies of held-out images, left out of training: %d", copies)
-        for name in self.eval_names:
-            if name != self.train_name and (shared := self._shared(name)):
-                counted = f"{len(shared)} ({first_few(shared, 3)})"
-                log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
+        for name in dict.fromkeys(filter(None, (*self.eval_names, self.source.find("test")))):
+            self.warn_if_trained_on(name)
         if dataset.ignored.all():
             raise UserError(f"The split '{self.train_name}' has no labelled object to train on.")
         return dataset
+
+    def warn_if_trained_on(self, name: str) -> None:
+        """A split that cannot be read is left for whoever needs it to report."""
+        with contextlib.suppress(UserError):
+            if name != self.train_name and (shared := self._shared(name)):
+                counted = f"{len(shared)} ({first_few(shared, 3)})"
+                log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
 
     def for_scoring(self, name: str, class_names: Sequence[str]) -> Dataset:
         """A split, with its classes numbered as a model's are."""

@@ -26,11 +26,12 @@ _HARMLESS = (
     *("train.log_every", "train.checkpoint_every", "train.keep"),
     # The fingerprint and the class names tell whether these still lead to the same data.
     *("data.path", "data.join", "data.format", "data.image_root", "data.label_map"),
-    *("data.workers", "data.cache_mb", "data.skip_missing", "data.class_ids", "data.max_objects"),
+    *("data.workers", "data.cache_mb", "data.skip_missing"),
     *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
     *("model.nms.max_detections", "eval.max_detections"),
     *("eval.every", "eval.batch_size", "eval.drawn", "init.backbone", "init.checkpoint"),
 )
+_FOLLOWING = ("data.class_ids", "data.max_objects")  # They follow the labels, which may be edited.
 
 
 class Workdir:
@@ -87,7 +88,7 @@ class Workdir:
         changes = {
             field: f"{field} was {old.get(field)!r} and is now {new.get(field)!r}"
             for field in {**old, **new}
-            if old.get(field) != new.get(field)
+            if old.get(field) != new.get(field) and field not in _FOLLOWING
         }
         if "data.fingerprint" in changes:
             changes["data.fingerprint"] = "the images to train on, or to score, are not the same"

@@ -25,6 +25,7 @@ def test_it_counts_lists_and_draws(tmp_path):
         Item("smaller.jpg", OBJECTS, encoded(cv2.resize(scenes[1], (120, 90)), "JPEG"), (90, 120)),
         Item("other.png", [], encoded(scenes[3]), (120, 160)),
     ]
+    write(tmp_path / "data/val/forgotten.png", scenes[0])
     before = contents(export("coco", tmp_path / "data", train, val=val))
     status, out, errors = check(tmp_path / "data", f"--output={tmp_path}/audit")
     assert status == 0, errors
@@ -40,6 +41,7 @@ def test_it_counts_lists_and_draws(tmp_path):
     assert "in both 'train' and 'val': 1\n  train/a2.png = val/copy.png" in out
     assert "look like one of 'train': 1\n  train/s1.png ~ val/smaller.jpg" in out
     assert "no object to score in 'val': 1 ([b]$x^$)" in out
+    assert f"no split, left out: 1\n  {tmp_path}/data/val/forgotten.png" in out
     assert " Width 7.2 7.2 20.0 24.0 24.0" in table
     for name in ("classes", "sizes", "anchors", "samples"):
         assert cv2.imread(str(tmp_path / f"audit/{name}.png")).std() > 10

@@ -55,6 +55,11 @@ def test_results_come_back_in_the_files_own_ids(blocks, tmp_path):
     )
 
 
+def test_eval_takes_another_datasets_only_split(tmp_path):
+    write_voc(tmp_path / "other", [("test", 2)])
+    assert "on 'test', 2 images" in run("eval", WORKDIR, f"--config.data.path={tmp_path}/other")[1]
+
+
 def test_class_names_stay_text(blocks, tmp_path):
     workdir, data = (
         shutil.copytree(TRAINED, tmp_path / "run"),

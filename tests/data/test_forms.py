@@ -85,10 +85,12 @@ def test_a_foreign_path_to_a_name_that_is_not_unique_stops(form, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["coco", "yolo", "csv"])
-def test_a_lost_image_is_not_taken_from_another_split(form, tmp_path):
+def test_a_lost_image_is_not_taken_from_another_split(form, tmp_path, caplog):
     export(form, tmp_path, [Item("0.png", image=None), Item("1.png")], val=[Item("0.png")])
     with pytest.raises(UserError, match=r"(?s)1 of 2 images.*0\.png"):
         open_dataset(tmp_path)
+    assert "only in another split's folder: 1" in caplog.text
+    assert len(open_dataset(tmp_path, image_root=tmp_path)) == 2
 
 
 @every_format
@@ -380,3 +382,58 @@ def test_the_three_forms_of_raccoon_agree(origin):
     assert others[0].keys() == others[1].keys()
     for name, boxes in (pair for form in others for pair in form.items()):
         np.testing.assert_allclose(boxes, xml[name], atol=0.01, rtol=0)
+
+
+def sizes(path, *splits, **options):
+    return [len(open_dataset(path, split, **options)) for split in splits]
+
+
+def test_a_project_whose_name_holds_a_splits_word(tmp_path):
+    export("tfrecord", tmp_path, items(3), valid=items(2, "v"), test=items(1, "t"))
+    for path in list(tmp_path.rglob("data.record")):
+        path.rename(path.with_name("test-train-cars.tfrecord"))
+    write(tmp_path / "training/model.ckpt-9.data-00000-of-00001", "weights")
+    write(tmp_path / "training/graph.pbtxt", "node { name: 'x' }")
+    for path in tmp_path, tmp_path / "train/test-train-cars.tfrecord":
+        assert sizes(path, "train", "val", "test") == [3, 2, 1]
+
+
+def test_two_splits_in_the_training_folder(tmp_path):
+    export("csv", tmp_path, items(3), val=items(2, "v"))
+    for path in [*tmp_path.glob("*.csv"), *tmp_path.glob("val/*")]:
+        path.rename(tmp_path / "train" / path.name)
+    assert sizes(tmp_path, "train", "val") == [3, 2]
+
+
+def test_files_of_one_split_join_unless_they_label_the_same_image(tmp_path, caplog):
+    export("coco", tmp_path, items(3), train2=items(2, "more"))
+    assert sizes(tmp_path, "train", "annotations/instances_train2") == [5, 2]
+    assert "files joined as 'train': 2" in caplog.text
+    write(tmp_path / "train_old.json", (tmp_path / "annotations/instances_train.json").read_bytes())
+    with pytest.raises(UserError, match=r"taken for one split, but both label train/a0\.png"):
+        open_dataset(tmp_path)
+
+
+def test_the_whole_beside_a_test_file_is_trained_on_without_it(tmp_path):
+    text = (path := export("csv", tmp_path, items(5)) / "train_labels.csv").read_text()
+    path.rename(tmp_path / "labels.csv")
+    write(tmp_path / "test.csv", "\n".join(text.splitlines()[:5]))
+    assert sizes(tmp_path, "train", "test") == [3, 2]
+
+
+def test_copies_in_the_test_split_are_told_before_training(tmp_path, caplog):
+    Splits(
+        tiny_ssd(export("yolo", tmp_path, items(4), val=items(2, "v"), test=items(1)))
+    ).for_training()
+    assert "Images in both 'train' and 'test': 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("form", "file"),
+    [("voc", ""), ("coco", "annotations/instances_Train.json"), ("yolo", "Train.txt")],
+)
+def test_splits_with_capitals(form, file, tmp_path):
+    WRITERS[form](tmp_path, "Train", items(3))
+    WRITERS[form](tmp_path, "Validation", items(2, "v"))
+    assert sizes(tmp_path / file, "train", "val") == [3, 2]
+    assert Splits(tiny_ssd(tmp_path)).eval_names[0].lower() == "validation"

@@ -1,6 +1,5 @@
 """COCO JSON: a file per split, in `annotations/` or beside its images as Roboflow has it."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -42,8 +41,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         path: functools.partial(_dataset, path, file, classes[path], folder, options)
         for path, file in files.items()
     }
-    source = by_file(readers, class_names, folder.root)
-    return dataclasses.replace(source, oddities=Oddities(oddities, source.oddities))
+    return by_file(readers, class_names, folder.root, oddities)
 
 
 def _classes(file: Contents, used: set[str], oddities: Oddities) -> dict[int, str]:
@@ -94,12 +92,13 @@ def _refuse_corners(path: Path, dataset: Dataset) -> None:
     if len(dataset.objects) < 10:
         return
     x1, y1, x2, y2 = dataset.objects["box"].T
-    if not ((x2 - x1 >= x1) & (y2 - y1 >= y1)).all():
+    if ((x2 - x1 >= x1) & (y2 - y1 >= y1)).mean() < 0.9:
         return
     height, width = dataset.sizes[dataset.objects["image"]].T
     past = ((x2 > width + 1) | (y2 > height + 1)).sum()
-    if past > max(3, len(x1) / 4) and ((x2 - x1 <= width + 1) & (y2 - y1 <= height + 1)).all():
+    as_corners = ((x2 - x1 > width + 1) | (y2 - y1 > height + 1)).sum()
+    if past > max(3, len(x1) / 4, 3 * as_corners):
         raise UserError(
-            f"{path}: {past} of {len(x1)} boxes leave their image, and none would if `bbox` held "
+            f"{path}: {past} of {len(x1)} boxes leave their image, and few would if `bbox` held "
             "corners.\nIs it x1, y1, x2, y2? Give x, y, width and height."
         )

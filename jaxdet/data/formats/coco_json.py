@@ -169,6 +169,13 @@ def _refuse_depth(values: list[Any]) -> None:
         raise RecursionError
 
 
+def _as_id(written: Id | float) -> Id:
+    """Spreadsheets write 7 as 7.0."""
+    if isinstance(written, float):
+        return int(written) if written.is_integer() else str(written)
+    return written
+
+
 def _look_up(path: Path, key: str, wanted: list[Id | float], ids: Sequence[Id]) -> np.ndarray:
     """The place in `ids` of each annotation's `key`. Writers mix `7` and `"7"`."""
     places: dict[Id | float, int] = {id: place for place, id in enumerate(ids)}
@@ -204,7 +211,7 @@ def parse(path: Path, options: ReadOptions) -> Contents:
     if "" in names:
         raise UserError(f"{path}, images[{names.index('')}]: it has no `file_name`. Give one.")
     sizes = [(round(image.height or 0), round(image.width or 0)) for image in images]
-    ids = [int(image.id) if isinstance(image.id, float) else image.id for image in images]
+    ids = [_as_id(image.id) for image in images]
     categories = _categories(path, data, top["categories"])
     objects, spans, odd = _objects(path, data, top.pop("annotations"), ids, sizes, categories)
     used = np.flatnonzero(np.bincount(objects["label"])).tolist()
@@ -270,12 +277,14 @@ def _categories(path: Path, data: Buffer, items: list[msgspec.Raw]) -> list[Cate
     """In the order of their ids."""
 
     class Written(msgspec.Struct):
-        id: int | str
+        id: int | float | str
         name: str | int
         supercategory: Any = None
 
     categories = [
-        Category(item.id, str(item.name).strip() or str(item.id), str(item.supercategory).strip())
+        Category(
+            _as_id(item.id), str(item.name).strip() or str(item.id), str(item.supercategory).strip()
+        )
         for item in _decoded(path, data, "categories", items, Written)
     ]
     return sorted(categories, key=lambda category: (len(str(category.id)), str(category.id)))

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import dataclasses
 import functools
 import io
 import itertools
@@ -11,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxdet.data.dataset import Dataset, Object, Record
+from jaxdet.data.dataset import Dataset, Object, Oddities, Record
 from jaxdet.data.files import Folder, is_image, opening, read_text
+from jaxdet.data.layout import split_of, training_first
 from jaxdet.data.locating import locate
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, by_file
@@ -24,23 +26,28 @@ SUFFIXES = (".csv", ".tsv")
 _HEADINGS = {
     "file": "filename file imagename imagefile imagepath filepath path imgname imgpath image img "
     "imageid frame",
-    "class": "class classname label labelname category categoryname name classid categoryid type",
-    "x1": "xmin x1 minx left xtl bboxxmin bboxx bboxleft x",
-    "y1": "ymin y1 miny top ytl bboxymin bboxy bboxtop y",
+    "class": "class classname label labelname category categoryname classid categoryid "
+    "classes labels cls type tag",
+    "score": "score scores confidence conf",
+    "split": "split subset set",
+    "x1": "xmin x1 minx left xtl bboxxmin bboxx bboxleft boxx x",
+    "y1": "ymin y1 miny top ytl bboxymin bboxy bboxtop boxy y",
     "x2": "xmax x2 maxx right xbr bboxxmax",
     "y2": "ymax y2 maxy bottom ybr bboxymax",
-    "w": "bboxwidth bboxw boxwidth w",
-    "h": "bboxheight bboxh boxheight h",
-    "width": "imagewidth imgwidth width",
-    "height": "imageheight imgheight height",
+    "w": "bboxwidth bboxw boxwidth boxw w",
+    "h": "bboxheight bboxh boxheight boxh h",
+    "width": "imagewidth imgwidth",
+    "height": "imageheight imgheight",
     "difficult": "difficult isdifficult ignore",
     "crowd": "iscrowd crowd",
 }
-# Without a header: keras-retinanet's columns, the same with the class first, and the TF API's.
+# Without a header: keras-retinanet's columns, the same with the class first, the TF API's,
+# SKU-110K's, and those of one class.
 _LAYOUTS = [
     ("file", "x1", "y1", "x2", "y2", "class"),
     ("file", "class", "x1", "y1", "x2", "y2"),
     ("file", "width", "height", "class", "x1", "y1", "x2", "y2"),
+    ("file", "x1", "y1", "x2", "y2", "class", "width", "height"),
     ("file", "x1", "y1", "x2", "y2"),
 ]
 _FLAGS = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
@@ -53,49 +60,66 @@ Columns = dict[str, int]
 class _Row(NamedTuple):
     file: str
     size: tuple[int, int]
-    class_name: str  # Empty: the image has no object.
-    box: list[float]
+    class_name: str
+    box: list[float]  # Empty: the row only names its image.
     crowd: bool
     difficult: bool
+    split: str
 
 
 def find(folder: Folder) -> list[Path]:
-    def has_boxes(path: Path) -> bool:
+    """A model's results may lie beside the labels, and are passed over."""
+
+    def has_labels(path: Path) -> bool:
         try:
-            rows = itertools.islice(_lines(path, opening(path)), _TITLE_ROWS)
-            return any(_header(cells) or _is_data(cells) for _, cells in rows)
+            lines = list(itertools.islice(_lines(path, opening(path)), 2 * _TITLE_ROWS))
         except UserError:
             return False
+        for place, (_, cells) in enumerate(lines[:_TITLE_ROWS]):
+            if columns := _header(cells):
+                return not _has_scores(lines[place + 1 :], columns)
+        return any(_is_data(cells) for _, cells in lines)
 
-    return list(filter(has_boxes, folder.ending(*SUFFIXES)))
+    return list(filter(has_labels, folder.ending(*SUFFIXES)))
 
 
 def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
-    files = {path: _parse(path, read_text(path, options)) for path in paths}
-    class_names = sorted({row.class_name for rows in files.values() for row in rows} - {""})
+    files = collections.defaultdict[tuple[Path, str], list[_Row]](list)
+    for path in training_first(paths, folder.root):
+        for row in (rows := _parse(path, read_text(path, options))):
+            files[path, row.split].append(row)
+        if not rows:
+            files[path, ""] = []
+    class_names = sorted({row.class_name for rows in files.values() for row in rows if row.box})
+    # The rows of each value in a `split` column are as a file of that name.
+    readers = {
+        path / split: functools.partial(_dataset, path, rows, class_names, folder, options)
+        for (path, split), rows in files.items()
+    }
+    told = {path / split: split_of(Path(split), Path()) for path, split in files if split}
+    return by_file(readers, class_names, folder.root, Oddities(), told)
+
+
+def _dataset(
+    path: Path, rows: list[_Row], class_names: list[str], folder: Folder, options: ReadOptions
+) -> Dataset:
+    written = list(dict.fromkeys(row.file for row in rows))
+    files = dict(zip(written, locate(written, path, folder, options), strict=True))
     labels = {name: label for label, name in enumerate(class_names)}
-
-    def dataset(path: Path) -> Dataset:
-        sizes: dict[str, tuple[int, int]] = {}
-        for row in files[path]:
-            if not all(sizes.setdefault(row.file, row.size)):
-                sizes[row.file] = row.size
-            elif all(row.size) and row.size != sizes[row.file]:
+    records, places, objects, oddities = list[Record](), dict[str, int](), [], Oddities()
+    for row in rows:
+        file = files[row.file]
+        if (index := places.setdefault(file or row.file, len(records))) == len(records):
+            records.append(Record(folder.name_of(file) if file else row.file, file, str(path)))
+        if all(row.size) and row.size != records[index].size:
+            if all(records[index].size):
                 raise UserError(f"{path} gives {row.file} two sizes. Give its own in every row.")
-        records = [
-            Record(folder.name_of(file) if file else name, file, str(path), sizes[name])
-            for name, file in zip(sizes, locate(list(sizes), path, folder, options), strict=True)
-        ]
-        places = {name: index for index, name in enumerate(sizes)}
-        objects = [
-            Object(places[row.file], row.box, labels[row.class_name], row.crowd, row.difficult)
-            for row in files[path]
-            if row.class_name
-        ]
-        return Dataset.of(records, objects, class_names)
-
-    readers = {path: functools.partial(dataset, path) for path in paths}
-    return by_file(readers, class_names, folder.root)
+            records[index] = records[index]._replace(size=row.size)
+        if row.box:
+            objects.append(Object(index, row.box, labels[row.class_name], row.crowd, row.difficult))
+        elif row.class_name:  # Such as `No finding`.
+            oddities["rows with a class but no box, taken as no object"].append(row.file)
+    return dataclasses.replace(Dataset.of(records, objects, class_names), oddities=oddities)
 
 
 def _delimiter(text: str) -> str:
@@ -119,21 +143,30 @@ def _lines(path: Path, text: str) -> Iterator[Line]:
 
 
 def _header(cells: list[str]) -> Columns | None:
+    """`name` is the file's if nothing else is; `width` is the box's if nothing else could be."""
     places = {re.sub(r"[\W_]", "", cell.casefold()): place for place, cell in enumerate(cells)}
-    columns = {}
+
+    def take(column: str, headings: str) -> None:
+        if found := [heading for heading in headings.split() if heading in places]:
+            columns.setdefault(column, places.pop(found[0]))
+
+    columns: Columns = {}
     for column, headings in _HEADINGS.items():
-        if found := [places[heading] for heading in headings.split() if heading in places]:
-            columns[column] = found[0]
-    if "file" not in columns and "name" in places:
-        columns["file"] = places["name"]
-        columns = {c: p for c, p in columns.items() if (c, p) != ("class", places["name"])}
-    if not {"x2", "w"} & columns.keys() and {"width", "height"} <= places.keys():
-        columns["w"], columns["h"] = places["width"], places["height"]  # The box's, then.
-        columns = {
-            c: p for c, p in columns.items() if c in "wh" or p not in (columns["w"], columns["h"])
-        }
+        take(column, headings)
+    take("class" if "file" in columns else "file", "name")
+    unread = [cells[place] for heading, place in places.items() if heading != "width"]
+    is_ended = {"x2", "w"} & columns.keys() or any(
+        re.search(r"(?i)(width|[\W_]w)$", c) for c in unread
+    )
+    take("width" if is_ended else "w", "width")
+    take("height" if is_ended else "h", "height")
     ends = {"x2", "y2"} <= columns.keys() or {"w", "h"} <= columns.keys()
     return columns if ends and {"file", "x1", "y1"} <= columns.keys() else None
+
+
+def _has_scores(body: list[Line], columns: Columns) -> bool:
+    place = columns.get("score")
+    return place is not None and any("".join(c[place : place + 1]).startswith("0") for _, c in body)
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -146,6 +179,12 @@ def _parse(path: Path, text: str) -> list[_Row]:
         if columns := _header(cells):
             _refuse_unheaded(path, cells, lines[place + 1 :], columns)
             body = [line for line in lines[place + 1 :] if line[1] != cells]  # Files end to end.
+            if _has_scores(body, columns):
+                raise UserError(
+                    f"{path} has a column of scores, so these look like detections.\n"
+                    "If they are to serve as labels, remove that column."
+                )
+            _refuse_unknown_class(path, cells, body, columns)
             return [_row(path, line, columns, decimal_comma) for line in body]
         if _is_data(cells):
             if place and sum(map(bool, lines[place - 1][1])) >= 5:
@@ -165,6 +204,19 @@ def _refuse_unheaded(path: Path, header: list[str], body: list[Line], columns: C
             raise UserError(
                 f"{path}, line {number}: it has more cells than the header's {width}.\n"
                 "Put quotes around a value that holds a comma, and write decimals with a point."
+            )
+
+
+def _refuse_unknown_class(
+    path: Path, header: list[str], body: list[Line], columns: Columns
+) -> None:
+    """With no class column all is one class, unless another column looks as if it were that."""
+    for place, heading in enumerate(header) if "class" not in columns else ():
+        values = {cells[place] for _, cells in body if place < len(cells)}
+        if heading and place not in columns.values() and any(v[:1].isalpha() for v in values):
+            raise UserError(
+                f"{path} has no class column, and '{heading}' is not known.\n"
+                "If that holds the classes, head it class; if there is only one class, remove it."
             )
 
 
@@ -226,12 +278,13 @@ def _row(path: Path, line: Line, columns: Columns, decimal_comma: bool) -> _Row:
     if not cells["file"]:
         raise fault("file", "Give the image's name in every row.")
     size = round(number("height", "0")), round(number("width", "0"))
+    split = re.sub(r"\W", "_", cells.get("split", "").lower())
     sized = "x2" not in columns or "y2" not in columns
     corners = ("x1", "y1", "w", "h") if sized else ("x1", "y1", "x2", "y2")
-    if not any(cells[column] for column in corners) and not cells.get("class"):
-        return _Row(cells["file"], size, "", [], False, False)
+    if not any(cells[column] for column in corners):
+        return _Row(cells["file"], size, cells.get("class", ""), [], False, False, split)
     x1, y1, x2, y2 = map(number, corners)
     if not (class_name := cells.get("class", "object")):
         raise fault("class", "Give the box's class.")
     box = [x1, y1, x1 + x2, y1 + y2] if sized else [x1, y1, x2, y2]
-    return _Row(cells["file"], size, class_name, box, flag("crowd"), flag("difficult"))
+    return _Row(cells["file"], size, class_name, box, flag("crowd"), flag("difficult"), split)

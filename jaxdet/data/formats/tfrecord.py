@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdet.data.dataset import Dataset, Oddities
-from jaxdet.data.files import Folder, names_in
+from jaxdet.data.files import Folder, names_in, opening
 from jaxdet.data.formats.examples import (
     SHARD,
     Entry,
@@ -28,7 +28,10 @@ from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, by_file
 from jaxdet.errors import UserError, first_few
 
-_RECORD = re.compile(r"(?i).*\.(tf)?rec(ords?)?(\.gz)?|.*-\d{5}-of-\d{5}(\.gz)?")
+# A checkpoint has shards too: `model.ckpt.data-00000-of-00001`.
+_RECORD = re.compile(
+    r"(?i).*\.(tf)?rec(ords?)?(\.gz)?|.*(?<!\.data)-\d{5}-of-\d{5}(\.(tfrecords?|gz))*"
+)
 _LABEL_MAP = re.compile(r"(?i).*\.pbtxt(\.txt)?|.*label.?map.*\.(txt|config|prototxt)")
 # Where a project keeps its label map, beside the folder of its records.
 _MAP_FOLDERS = ("annotations", "training", "config", "configs", "label_map", "label_maps", "data")
@@ -71,8 +74,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         names = label_map.names if label_map else _learnt_names(index, oddities)
         class_names |= dict.fromkeys(names.values())
         readers[path] = functools.partial(_dataset, index, names, label_map)
-    source = by_file(readers, tuple(class_names), folder.root)
-    return dataclasses.replace(source, oddities=Oddities(oddities, source.oddities))
+    return by_file(readers, tuple(class_names), folder.root, oddities)
 
 
 def _describe(features: Features) -> Entry:
@@ -177,7 +179,8 @@ def _label_map(
 
 def _is_label_map(path: Path) -> bool:
     """TensorFlow writes its graphs as `.pbtxt` too."""
-    return bool(_LABEL_MAP.fullmatch(path.name)) and "graph" not in path.name and path.is_file()
+    is_named_so = bool(_LABEL_MAP.fullmatch(path.name)) and path.is_file()
+    return is_named_so and not re.match(r"\s*node\b", opening(path))
 
 
 def _learnt_names(index: Index, oddities: Oddities) -> dict[int, str]:

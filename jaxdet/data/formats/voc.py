@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
 from jaxdet.data.files import MAX_DEPTH, Folder, ImageFile, opening, read_bytes, read_lines
 from jaxdet.data.layout import Index
+from jaxdet.data.locating import image_folder
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source
 from jaxdet.errors import UserError
@@ -56,7 +57,8 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
             f"data.path: there is no Pascal VOC annotation under {root}.\n"
             "Give the folder that holds both the XML files and the images."
         )
-    pictures = (Path(folder.name_of(path)) for path in folder.images())
+    gallery = image_folder(folder, options)
+    pictures = (Path(gallery.name_of(path)) for path in gallery.images())
     images = Index(path for path in pictures if path.parent.name not in _MASK_FOLDERS)
     xmls, oddities = Index(annotations), Oddities()
     splits, years = _listed_splits(folder, xmls, images, options)
@@ -73,7 +75,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         records, objects = [], []
         for index, (name, image, xml) in enumerate(items):
             size, *columns = annotations[xml] if xml else _Annotation((0, 0), [], [], [])
-            file = ImageFile(root / image) if image else None
+            file = ImageFile(gallery.root / image) if image else None
             name = image.as_posix() if image else name
             records.append(Record(name, file, str(root / xml) if xml else "", size))
             objects += [

@@ -7,10 +7,11 @@ as `train.txt`, else from folders, and names from a `.names` file or `classes.tx
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ import numpy as np
 
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
 from jaxdet.data.files import Folder, ImageFile, is_image, names_in, opening, read_lines, read_text
-from jaxdet.data.formats.yolo_project import Project, read_project
+from jaxdet.data.formats.yolo_project import SUFFIXES as PROJECTS
+from jaxdet.data.formats.yolo_project import Project, has_keys, read_names, read_project
 from jaxdet.data.images import Size
 from jaxdet.data.layout import is_conventional, split_of
 from jaxdet.data.locating import locate
@@ -27,7 +29,7 @@ from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, distinct
 from jaxdet.errors import UserError
 
-SUFFIXES = (".yaml", ".yml", ".data", ".txt")
+SUFFIXES = (*PROJECTS, ".txt")
 
 _NAMES_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "names.txt")
 _IMAGES = re.compile(r"(?i)(jpeg)?(images?|imgs?)")
@@ -50,13 +52,8 @@ def find(folder: Folder) -> list[Path]:
     """The dataset's own file if it has one; else its lists; else the root, if it holds labels."""
     for suffixes in ((".yaml", ".yml"), (".data",)):
         # Training logs such as `args.yaml` have keys like `val` too, but no `names`.
-        paths = [(path, opening(path)) for path in folder.ending(*suffixes)]
-        if projects := [
-            path
-            for path, text in paths
-            if re.search(r"(?m)^\W*(names|classes|nc)\W*[:=]", text)
-            and re.search(r"(?m)^\W*(train\w*|val\w*|test|\w+: images/)\W*[:=\w]", text)
-        ]:
+        keys = "names" if len(suffixes) > 1 else "names|classes", r"train\w*|val\w*|test|default"
+        if projects := [path for path in folder.ending(*suffixes) if has_keys(path, *keys)]:
             return projects
     texts = folder.ending(".txt")
     if not texts:
@@ -74,61 +71,65 @@ def _first_line(path: Path) -> str:
 
 def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     oddities, labels = Oddities(), _Labels(folder, options)
-    if paths[0].suffix.lower() in SUFFIXES[:3] and paths[0].is_file():
+    if paths[0].suffix.lower() in PROJECTS and paths[0].is_file():
         project = read_project(_only_project(paths), folder, options, oddities)
     else:
-        lists = collections.defaultdict(list)
+        project = Project({}, None)
         for path in paths:
-            lists[split_of(path, folder.root) or "train"].append(path)
-        project = Project(lists, None)
+            project.splits.setdefault(split_of(path, folder.root) or "train", []).append(path)
     splits = {
         split: list(dict.fromkeys(item for place in places for item in labels.items(place)))
         for split, places in project.splits.items()
     }
+    items = [item for split in splits.values() for item in split]
     if list(paths) == [folder.root]:
-        splits = _by_folder([item for items in splits.values() for item in items], folder, oddities)
-    used = {item.labels for items in splits.values() for item in items}
-    oddities["label files with no image in any split, left out"] = labels.unused(used)
+        splits = _by_folder(items, next(iter(splits)), oddities)
+    files = {item.labels for item in items if item.image and item.labels}
+    oddities["label files with no image in any split, left out"] = labels.unused(files)
 
-    given = read_lines(Path(options.label_map).expanduser(), options) if options.label_map else None
-    given = given or project.names
     rows = functools.cache(lambda file: _parse(Path(file), options, project.keypoints))
-    files = sorted(
-        {item.labels for items in splits.values() for item in items if item.image} - {""}
-    )
-    homes = dict.fromkeys(os.path.dirname(file) for file in files)
+    given = project.names
+    if options.label_map:
+        given = read_names(Path(options.label_map).expanduser(), folder, options)
+    homes = dict.fromkeys(os.path.dirname(item.labels) for item in items if item.labels in files)
     written = {home: tuple(given or labels.names_near(Path(home))) for home in homes}
-    if not all(written.values()):
-        unnamed = (file for file in files if not written[os.path.dirname(file)])
+    if unnamed := [file for file in files if not written[os.path.dirname(file)]]:
         count = 1 + max((row.label for file in unnamed for row in rows(file)), default=-1)
         numbers = tuple(map(str, range(min(count, options.max_classes + 1))))
         written = {home: names or numbers for home, names in written.items()}
         oddities["classes known only by number, for want of a classes.txt"] = list(numbers)
-    apart = {names: distinct(names, oddities) for names in dict.fromkeys(written.values())}
-    class_names = tuple(dict.fromkeys(n for names in apart.values() for n in names)) or (
-        *(given or ()),
-    )
+    # Each folder of labels may have its own list, and its own order.
+    lists = dict.fromkeys([tuple(given or ()), *written.values()])
+    apart = {names: distinct(names, oddities) for names in lists}
+    class_names = tuple(dict.fromkeys(name for names in apart.values() for name in names))
     places = {name: label for label, name in enumerate(class_names)}
     tables = {home: [places[name] for name in apart[names]] for home, names in written.items()}
-
-    def dataset(items: list[_Item]) -> Dataset:
-        records, objects = [], []
-        for index, (name, image, file) in enumerate(items):
-            found = rows(file) if image and file else []
-            table = tables.get(os.path.dirname(file), [])
-            for number, row in enumerate(found):
-                if row.label >= len(table):
-                    raise UserError(
-                        f"{file}, line {row.line}: the class is {row.label}, but there are only "
-                        f"{len(table)} names.\nClasses count from 0. Mend the row, or add its name."
-                    )
-                mask = -1 if row.polygon is None else number
-                objects.append(Object(index, row.box, table[row.label], mask=mask))
-            records.append(Record(name, image, file, masks=functools.partial(_polygons, found)))
-        return Dataset.of(records, objects, class_names)
-
-    readers = {split: functools.partial(dataset, items) for split, items in splits.items()}
+    readers = {
+        split: functools.partial(_dataset, items, rows, tables, class_names)
+        for split, items in splits.items()
+    }
     return Source(class_names, readers, oddities=oddities)
+
+
+def _dataset(
+    items: list[_Item],
+    rows: Callable[[str], list[_Row]],
+    tables: dict[str, list[int]],
+    class_names: Sequence[str],
+) -> Dataset:
+    records, objects = [], []
+    for index, (name, image, file) in enumerate(items):
+        found, table = rows(file) if image and file else [], tables.get(os.path.dirname(file), [])
+        for number, row in enumerate(found):
+            if row.label >= len(table):
+                raise UserError(
+                    f"{file}, line {row.line}: the class is {row.label}, but there are only "
+                    f"{len(table)} names.\nClasses count from 0. Mend the row, or add its name."
+                )
+            mask = -1 if row.polygon is None else number
+            objects.append(Object(index, row.box, table[row.label], mask=mask))
+        records.append(Record(name, image, file, masks=functools.partial(_polygons, found)))
+    return Dataset.of(records, objects, class_names)
 
 
 def _only_project(paths: Sequence[Path]) -> Path:
@@ -140,18 +141,19 @@ def _only_project(paths: Sequence[Path]) -> Path:
     return nearest[0]
 
 
-def _by_folder(items: list[_Item], folder: Folder, oddities: Oddities) -> dict[str, list[_Item]]:
+def _by_folder(items: list[_Item], default: str, oddities: Oddities) -> dict[str, list[_Item]]:
     splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
     split = functools.cache(lambda place: split_of(Path(place), Path()))
     for item in items:
-        splits[split(item.name.rpartition("/")[0])].append(item)
+        if item.labels or "runs" not in item.name.split("/"):  # Ultralytics' own plots.
+            splits[split(item.name.rpartition("/")[0])].append(item)
     if loose := splits.pop(None, []):
         if splits:
             unlabelled = [item.name for item in loose if not item.labels]
             oddities["images in no split and with no labels, left out"] = unlabelled
             loose = [item for item in loose if item.labels]
             oddities["images in no split's folder, taken as train"] = [item.name for item in loose]
-        splits["train"] += loose
+        splits["train" if splits else default] += loose
     return {str(name): items for name, items in splits.items() if items}
 
 
@@ -200,12 +202,18 @@ class _Labels:
 
     def names_near(self, home: Path) -> list[str]:
         """From the nearest folder, at or above the labels, that has a list of classes."""
-        inside = [place for place in home.parents if place.is_relative_to(self.folder.root)]
-        listings = [[place / name for name in sorted(names_in(place))] for place in (home, *inside)]
-        above = self.folder.root.parent if is_conventional(self.folder.root.name) else home
-        for paths in [*listings, self.folder.documents, [above / n for n in names_in(above)]]:
+        root = self.folder.root
+        inside = [place for place in home.parents if place.is_relative_to(root)]
+        # `train/images` is only a part of a dataset.
+        parts = itertools.takewhile(lambda place: is_conventional(place.name), (root, root.parent))
+        near, above = (
+            [[place / name for name in sorted(names_in(place))] for place in places]
+            for places in ((home, *inside), [part.parent for part in parts])
+        )
+        for paths in [*near, self.folder.documents, *above]:
             files = [p for p in paths if p.suffix == ".names" or p.name.lower() in _NAMES_FILES]
-            lists = {tuple(read_lines(file, self.options)): file for file in files}
+            files = files or [p for p in paths if p.suffix in PROJECTS and has_keys(p, "names")]
+            lists = {tuple(read_names(file, self.folder, self.options)): file for file in files}
             if len(lists) > 1:
                 first, second, *_ = lists.values()
                 raise UserError(

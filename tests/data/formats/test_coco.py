@@ -66,6 +66,7 @@ SAME = {
         each("images", id=[2**40]), each("annotations", id=[2**70, 9], image_id=[2**40] * 2)
     ),
     "string image ids": both(each("images", id=["a"]), each("annotations", image_id="aa")),
+    "ids with a point": both(each("images", id=[1.0]), each("categories", id=[1.0, 2.0])),
     "ids of mixed types": each("annotations", image_id=["1", 1.0], category_id=[1.0, "2"]),
     "no info, iscrowd or area": both(
         lambda fields: fields.pop("info"),
@@ -154,7 +155,7 @@ def test_crowds_are_ignore_regions(tmp_path):
 
 def corners(fields):
     fields["annotations"] = [
-        dict(image_id=1, category_id=1, bbox=[30 + i, 30, 70, 55]) for i in range(12)
+        dict(image_id=1, category_id=1, bbox=[30 + i, 30, 72 + i, 55]) for i in range(12)
     ]
 
 

@@ -33,6 +33,13 @@ SAME = {
     "quotes and spaces": CLEAN.replace("dog", '"dog"').replace(",", ", "),
     "pandas' index": "," + HEADER + "0," + BODY.replace("\na", "\n1,a"),
     "two files end to end": HEADER + BODY.replace("\na", "\n" + HEADER + "a"),
+    "SKU-110K": "a.png,5,10,30,50,dog,80,60\na.png,40,2,70,20,cat,80,60",
+    "two spellings of a path": CLEAN.replace("a.png", "./images/a.png", 1).replace(
+        "\na", "\nimages/a"
+    ),
+    "a class and no box": CLEAN + "a.png,80,60,No finding,,,,",
+    "two sizes": "name,width,height,class,x,y,box_w,box_h\n"
+    "a,80,60,dog,5,10,25,40\na,80,60,cat,40,2,30,18",
     "sizes": "image_id,x,y,width,height,class\na,5,10,25,40,dog\na,40,2,30,18,cat",
     "makesense.ai": "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,"
     "image_width,image_height\ndog,5,10,25,40,a.png,80,60\ncat,40,2,30,18,a.png,80,60",
@@ -70,6 +77,9 @@ STOP = {
     "a thousand, or a fraction": CLEAN.replace(",", ";").replace(";30;", ";1,030;"),
     "gives a.png two sizes": CLEAN.replace("80,60,cat", "81,60,cat"),
     "columns are not known": "datei,klasse,oben,links,unten,rechts\na.png,dog,5,10,30,50",
+    "no class column, and 'species' is not known": CLEAN.replace("class", "species"),
+    "column of scores": HEADER.strip() + ",score\n" + BODY.replace("\n", ",0.9\n"),
+    "its columns are not": "file,width,height,class,x,y,my_w,my_h\n" + BODY,
     "more than one way": "a.png,1,5,10,30,50",
 }
 
@@ -80,7 +90,15 @@ def test_faults_name_the_file_and_the_place(message, tmp_path):
         opened(tmp_path, STOP[message])
 
 
+def test_a_split_column(tmp_path):
+    write(tmp_path / "images/b.png", PICTURE)
+    text = "Split," + HEADER + "TRAIN," + BODY.replace("\na", "\nValidation,b")
+    assert described(opened(tmp_path, text)) == [OBJECTS[:1]]
+    assert described(open_dataset(tmp_path / "labels.csv", "val")) == [OBJECTS[1:]]
+
+
 def test_the_whole_stands_apart_from_its_splits(tmp_path):
+    write(tmp_path / "train_predictions.csv", STOP["column of scores"])
     write(tmp_path / "classes.csv", "dog,0\ncat,1")
     write(tmp_path / "train_labels.csv", HEADER + BODY.split()[0])
     assert described(opened(tmp_path, CLEAN)) == [OBJECTS[:1]]

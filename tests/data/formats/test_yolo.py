@@ -50,6 +50,23 @@ LAYOUTS = {
         "pets.yml": "path: ../datasets/pets\ntrain: [images/x]\nnames:\n  1: dog\n  0: cat\n"
         "download: |\n  1/0",
     },
+    "a path that exists": {
+        "v2/images/train/a.png": PICTURE,
+        "v2/labels/train/a.txt": ROW,
+        "images/train/old.png": PICTURE,
+        "v2.yaml": "path: v2\ntrain: images/train\nnames: [cat, dog]",
+    },
+    "names first and long": {
+        "images/a.png": PICTURE,
+        "labels/a.txt": ROW,
+        "data.yaml": "names: [cat, dog]\n" + "# More.\n" * 3000 + "Train: images",
+    },
+    "only names": {
+        "train/a.png": PICTURE,
+        "train/a.txt": ROW,
+        "runs/detect/train/plot.png": PICTURE,
+        "data.yaml": "nc: 2\nnames: [cat, dog]",
+    },
     "keypoints": {
         "images/a.png": PICTURE,
         "labels/a.txt": ROW.strip() + " 0.3 0.4 2 0.1 0.1 2",
@@ -119,6 +136,17 @@ def test_faults_name_the_file_and_the_line(message, tmp_path):
 def test_faults_in_data_yaml(text, message, tmp_path):
     with pytest.raises(UserError, match=rf"data\.yaml.*{message}"):
         open_dataset(laid_out(tmp_path, LAYOUTS["labels/"] | {"data.yaml": text}))
+
+
+def test_an_absent_split_is_not_guessed_to_be_the_training_one(tmp_path, caplog):
+    text = "train: images\nval: /mnt/holdout/images\ntest: ../test/images\nnames: [cat, dog]"
+    with pytest.raises(UserError, match=r"Choose from: train\."):
+        open_dataset(laid_out(tmp_path, LAYOUTS["labels/"] | {"data.yaml": text}), "val")
+    assert "their images are not there: 2" in caplog.text
+
+
+def test_a_part_of_an_export_finds_its_names(tmp_path):
+    assert described(open_dataset(laid_out(tmp_path, LAYOUTS["yaml list"]) / "train")) == [FOUND]
 
 
 def test_names_stay_text_and_tags_run_nothing(tmp_path):
