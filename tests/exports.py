@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboardX.record_writer import masked_crc32c
 
 from jaxdet import UserError, open_dataset
-from jaxdet.data.formats.record_files import example_class
+from jaxdet.data.formats.features import example_class
 from tests.samples import voc_xml, write
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)

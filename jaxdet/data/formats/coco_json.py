@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxdet.data.dataset import OBJECT, Id
 from jaxdet.data.files import MAX_DEPTH, opening, read_text, stamp
+from jaxdet.data.formats.coco_outlines import as_mask, polygon_area
 from jaxdet.data.images import Size
 from jaxdet.data.masks import Mask
 from jaxdet.data.options import ReadOptions
@@ -301,7 +302,7 @@ def _spans(data: Buffer, raws: Sequence[msgspec.Raw]) -> np.ndarray:
 def _complete(item: _Annotation, size: Size, place: str) -> list[str]:
     """Check its mask in full, and take from that a box or an area that it lacks."""
     try:
-        mask, thin = _as_mask(item.segmentation, size)
+        mask, thin = as_mask(item.segmentation, size)
         oddities = ["polygons dropped for having under three points"] * thin
     except ValueError:
         mask, oddities = None, ["masks dropped as damaged, or as not of their image's size"]
@@ -311,38 +312,12 @@ def _complete(item: _Annotation, size: Size, place: str) -> list[str]:
     elif isinstance(mask, list):
         points = np.concatenate(mask)
         item.bbox = item.bbox or (*points.min(0), *np.ptp(points, axis=0))
-        item.area = item.area or sum(map(_polygon_area, mask))
+        item.area = item.area or sum(map(polygon_area, mask))
     else:
         item.segmentation = None
     if not item.bbox or len(item.bbox) != 4:
         raise UserError(f"{place}: it needs a `bbox` of four numbers: x, y, width and height.")
     return oddities
-
-
-def _polygon_area(points: np.ndarray) -> float:
-    x, y = (points - points[0]).T
-    return abs(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2
-
-
-def _as_mask(outline: Any, size: Size) -> tuple[Mask | None, int]:
-    """With the number of polygons left out as too short. `ValueError` if it is damaged."""
-    if not outline:
-        return None, 0
-    try:
-        if isinstance(outline, dict):
-            rle = {"size": outline["size"], "counts": outline["counts"]}
-            if all(size) and tuple(rle["size"]) != size:
-                raise ValueError("it is not of its image's size")
-            hotcoco.mask.area(rle)  # Which checks the run lengths.
-            return rle, 0
-        is_one = all(not isinstance(part, list) or len(part) == 2 for part in outline)
-        parts = [np.array(part, float).ravel() for part in ([outline] if is_one else outline)]
-    except (KeyError, TypeError, OverflowError) as error:
-        raise ValueError("it is neither polygons nor RLE") from error
-    if not all((abs(part) < 1e12).all() for part in parts):
-        raise ValueError("a coordinate is not a number")
-    polygons = [part[: len(part) // 2 * 2].reshape(-1, 2) for part in parts if len(part) >= 6]
-    return polygons or None, sum(0 < len(part) < 6 for part in parts)
 
 
 class Masks:
@@ -365,7 +340,7 @@ class Masks:
                 outline = msgspec.json.decode(
                     self._data[start:end], type=_Annotation, strict=False
                 ).segmentation
-                mask, _ = _as_mask(outline, size)
+                mask, _ = as_mask(outline, size)
             except ValueError as error:
                 place = f"{self._path}, annotations[{number}]"
                 raise UserError(f"{place}: its mask is damaged: {error}.") from error

@@ -14,6 +14,14 @@ from typing import NamedTuple
 
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
 from jaxdet.data.files import Folder, is_image, opening, read_text
+from jaxdet.data.formats.csv_columns import (
+    Columns,
+    Line,
+    columns_of,
+    has_scores,
+    refuse_unheaded,
+    refuse_unknown_class,
+)
 from jaxdet.data.layout import split_of, training_first
 from jaxdet.data.locating import locate
 from jaxdet.data.options import ReadOptions
@@ -22,25 +30,6 @@ from jaxdet.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
 
-# What each column may be headed, in lower case and without punctuation, the surest first.
-_HEADINGS = {
-    "file": "filename file imagename imagefile imagepath filepath path imgname imgpath image img "
-    "imageid frame",
-    "class": "class classname label labelname category categoryname classid categoryid "
-    "classes labels cls type tag",
-    "score": "score scores confidence conf",
-    "split": "split subset set",
-    "x1": "xmin x1 minx left xtl bboxxmin bboxx bboxleft boxx x",
-    "y1": "ymin y1 miny top ytl bboxymin bboxy bboxtop boxy y",
-    "x2": "xmax x2 maxx right xbr bboxxmax",
-    "y2": "ymax y2 maxy bottom ybr bboxymax",
-    "w": "bboxwidth bboxw boxwidth boxw w",
-    "h": "bboxheight bboxh boxheight boxh h",
-    "width": "imagewidth imgwidth",
-    "height": "imageheight imgheight",
-    "difficult": "difficult isdifficult ignore",
-    "crowd": "iscrowd crowd",
-}
 # Without a header: keras-retinanet's columns, the same with the class first, the TF API's,
 # SKU-110K's, and those of one class.
 _LAYOUTS = [
@@ -52,9 +41,6 @@ _LAYOUTS = [
 ]
 _FLAGS = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 _TITLE_ROWS = 10
-
-Line = tuple[int, list[str]]  # Its number, and its cells.
-Columns = dict[str, int]
 
 
 class _Row(NamedTuple):
@@ -76,8 +62,8 @@ def find(folder: Folder) -> list[Path]:
         except UserError:
             return False
         for place, (_, cells) in enumerate(lines[:_TITLE_ROWS]):
-            if columns := _header(cells):
-                return not _has_scores(lines[place + 1 :], columns)
+            if columns := columns_of(cells):
+                return not has_scores(lines[place + 1 :], columns)
         return any(_is_data(cells) for _, cells in lines)
 
     return list(filter(has_labels, folder.ending(*SUFFIXES)))
@@ -142,33 +128,6 @@ def _lines(path: Path, text: str) -> Iterator[Line]:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Is a quote open?") from error
 
 
-def _header(cells: list[str]) -> Columns | None:
-    """`name` is the file's if nothing else is; `width` is the box's if nothing else could be."""
-    places = {re.sub(r"[\W_]", "", cell.casefold()): place for place, cell in enumerate(cells)}
-
-    def take(column: str, headings: str) -> None:
-        if found := [heading for heading in headings.split() if heading in places]:
-            columns.setdefault(column, places.pop(found[0]))
-
-    columns: Columns = {}
-    for column, headings in _HEADINGS.items():
-        take(column, headings)
-    take("class" if "file" in columns else "file", "name")
-    unread = [cells[place] for heading, place in places.items() if heading != "width"]
-    is_ended = {"x2", "w"} & columns.keys() or any(
-        re.search(r"(?i)(width|[\W_]w)$", c) for c in unread
-    )
-    take("width" if is_ended else "w", "width")
-    take("height" if is_ended else "h", "height")
-    ends = {"x2", "y2"} <= columns.keys() or {"w", "h"} <= columns.keys()
-    return columns if ends and {"file", "x1", "y1"} <= columns.keys() else None
-
-
-def _has_scores(body: list[Line], columns: Columns) -> bool:
-    place = columns.get("score")
-    return place is not None and any("".join(c[place : place + 1]).startswith("0") for _, c in body)
-
-
 def _is_data(cells: list[str]) -> bool:
     return len(cells) >= 5 and is_image(cells[0])
 
@@ -176,15 +135,15 @@ def _is_data(cells: list[str]) -> bool:
 def _parse(path: Path, text: str) -> list[_Row]:
     lines, decimal_comma = list(_lines(path, text)), _delimiter(text) != ","
     for place, (_, cells) in enumerate(lines[:_TITLE_ROWS]):
-        if columns := _header(cells):
-            _refuse_unheaded(path, cells, lines[place + 1 :], columns)
+        if columns := columns_of(cells):
+            refuse_unheaded(path, cells, lines[place + 1 :])
             body = [line for line in lines[place + 1 :] if line[1] != cells]  # Files end to end.
-            if _has_scores(body, columns):
+            if has_scores(body, columns):
                 raise UserError(
                     f"{path} has a column of scores, so these look like detections.\n"
                     "If they are to serve as labels, remove that column."
                 )
-            _refuse_unknown_class(path, cells, body, columns)
+            refuse_unknown_class(path, cells, body, columns)
             return [_row(path, line, columns, decimal_comma) for line in body]
         if _is_data(cells):
             if place and sum(map(bool, lines[place - 1][1])) >= 5:
@@ -194,30 +153,6 @@ def _parse(path: Path, text: str) -> list[_Row]:
         f"{path}: its columns are not known.\n"
         "Head them filename, class, xmin, ymin, xmax and ymax, in any order."
     )
-
-
-def _refuse_unheaded(path: Path, header: list[str], body: list[Line], columns: Columns) -> None:
-    """More cells than headings: something holds the delimiter, and the columns have slipped."""
-    width = 1 + max(place for place, cell in enumerate(header) if cell)
-    for number, cells in body:
-        if any(cells[width:]):
-            raise UserError(
-                f"{path}, line {number}: it has more cells than the header's {width}.\n"
-                "Put quotes around a value that holds a comma, and write decimals with a point."
-            )
-
-
-def _refuse_unknown_class(
-    path: Path, header: list[str], body: list[Line], columns: Columns
-) -> None:
-    """With no class column all is one class, unless another column looks as if it were that."""
-    for place, heading in enumerate(header) if "class" not in columns else ():
-        values = {cells[place] for _, cells in body if place < len(cells)}
-        if heading and place not in columns.values() and any(v[:1].isalpha() for v in values):
-            raise UserError(
-                f"{path} has no class column, and '{heading}' is not known.\n"
-                "If that holds the classes, head it class; if there is only one class, remove it."
-            )
 
 
 def _without_header(path: Path, lines: list[Line], decimal_comma: bool) -> list[_Row]:
@@ -230,7 +165,7 @@ def _without_header(path: Path, lines: list[Line], decimal_comma: bool) -> list[
     for layout in (layout for layout in _LAYOUTS if len(layout) == width):
         columns = {column: place for place, column in enumerate(layout)}
         try:
-            _refuse_unheaded(path, list(layout), lines, columns)
+            refuse_unheaded(path, list(layout), lines)
             readings.append([_row(path, line, columns, decimal_comma) for line in lines])
         except UserError as fault:
             faults.append(fault)

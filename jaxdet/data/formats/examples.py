@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxdet.data import cache
 from jaxdet.data.dataset import Dataset, Id, Object, Record
-from jaxdet.data.formats.record_files import Features, Shard, StoredImage
+from jaxdet.data.formats.features import Features, StoredImage
+from jaxdet.data.formats.record_files import Shard
 from jaxdet.data.images import Size
 from jaxdet.data.masks import from_png
 from jaxdet.errors import UserError

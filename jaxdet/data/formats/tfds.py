@@ -14,7 +14,8 @@ import msgspec
 from jaxdet.data.dataset import Dataset, Oddities
 from jaxdet.data.files import Folder, read_bytes, read_lines
 from jaxdet.data.formats.examples import Entry, Index, as_dataset, index_of, require_all_shards
-from jaxdet.data.formats.record_files import ArrayRecordFile, Features, Spool, TFRecordFile
+from jaxdet.data.formats.features import Features
+from jaxdet.data.formats.record_files import ArrayRecordFile, Spool, TFRecordFile
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, distinct
 from jaxdet.errors import UserError, first_few

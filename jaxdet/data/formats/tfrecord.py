@@ -21,8 +21,9 @@ from jaxdet.data.formats.examples import (
     index_of,
     require_all_shards,
 )
+from jaxdet.data.formats.features import Features
 from jaxdet.data.formats.label_map import LabelMap, read_label_map
-from jaxdet.data.formats.record_files import Features, Spool, TFRecordFile
+from jaxdet.data.formats.record_files import Spool, TFRecordFile
 from jaxdet.data.layout import training_first
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, by_file

@@ -5,9 +5,7 @@ as `train.txt`, else from folders, and names from a `.names` file or `classes.tx
 """
 
 import collections
-import dataclasses
 import functools
-import itertools
 import math
 import os
 import re
@@ -18,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
-from jaxdet.data.files import Folder, ImageFile, is_image, names_in, opening, read_lines, read_text
+from jaxdet.data.files import Folder, is_image, read_text
+from jaxdet.data.formats.yolo_files import Item, Labels, first_line
 from jaxdet.data.formats.yolo_project import SUFFIXES as PROJECTS
 from jaxdet.data.formats.yolo_project import Project, has_keys, read_names, read_project
 from jaxdet.data.images import Size
-from jaxdet.data.layout import is_conventional, split_of
-from jaxdet.data.locating import locate
+from jaxdet.data.layout import split_of
 from jaxdet.data.masks import Polygons
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.source import Source, distinct
@@ -31,28 +29,19 @@ from jaxdet.errors import UserError
 
 SUFFIXES = (*PROJECTS, ".txt")
 
-_NAMES_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "names.txt")
-_IMAGES = re.compile(r"(?i)(jpeg)?(images?|imgs?)")
-
 
 class _Row(NamedTuple):
     line: int
     label: int
     box: tuple[float, float, float, float]
-    polygon: np.ndarray | None
-
-
-class _Item(NamedTuple):
-    name: str
-    image: ImageFile | None
-    labels: str  # The label file, or the list that names an absent image. Empty: there is none.
+    polygon: Sequence[float] = ()  # x, y, x, y, and so on.
 
 
 def find(folder: Folder) -> list[Path]:
     """The dataset's own file if it has one; else its lists; else the root, if it holds labels."""
-    for suffixes in ((".yaml", ".yml"), (".data",)):
-        # Training logs such as `args.yaml` have keys like `val` too, but no `names`.
-        keys = "names" if len(suffixes) > 1 else "names|classes", r"train\w*|val\w*|test|default"
+    # Training logs such as `args.yaml` have keys like `val` too, but no `names`.
+    for suffixes, names in ((".yaml", ".yml"), "names"), ((".data",), "names|classes"):
+        keys = names, r"train\w*|val\w*|test|default"
         if projects := [path for path in folder.ending(*suffixes) if has_keys(path, *keys)]:
             return projects
     texts = folder.ending(".txt")
@@ -62,15 +51,11 @@ def find(folder: Folder) -> list[Path]:
     if not any(path.stem in stems for path in texts):
         return []
     lists = [p for p in texts if p.stem not in stems and split_of(Path(p.name), Path())]
-    return [path for path in lists if is_image(_first_line(path))] or [folder.root]
-
-
-def _first_line(path: Path) -> str:
-    return opening(path).strip().partition("\n")[0].strip()
+    return [path for path in lists if is_image(first_line(path))] or [folder.root]
 
 
 def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
-    oddities, labels = Oddities(), _Labels(folder, options)
+    oddities, labels = Oddities(), Labels(folder, options)
     if paths[0].suffix.lower() in PROJECTS and paths[0].is_file():
         project = read_project(_only_project(paths), folder, options, oddities)
     else:
@@ -112,7 +97,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
 
 
 def _dataset(
-    items: list[_Item],
+    items: list[Item],
     rows: Callable[[str], list[_Row]],
     tables: dict[str, list[int]],
     class_names: Sequence[str],
@@ -126,7 +111,7 @@ def _dataset(
                     f"{file}, line {row.line}: the class is {row.label}, but there are only "
                     f"{len(table)} names.\nClasses count from 0. Mend the row, or add its name."
                 )
-            mask = -1 if row.polygon is None else number
+            mask = number if row.polygon else -1
             objects.append(Object(index, row.box, table[row.label], mask=mask))
         records.append(Record(name, image, file, masks=functools.partial(_polygons, found)))
     return Dataset.of(records, objects, class_names)
@@ -141,8 +126,8 @@ def _only_project(paths: Sequence[Path]) -> Path:
     return nearest[0]
 
 
-def _by_folder(items: list[_Item], default: str, oddities: Oddities) -> dict[str, list[_Item]]:
-    splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
+def _by_folder(items: list[Item], default: str, oddities: Oddities) -> dict[str, list[Item]]:
+    splits: dict[str | None, list[Item]] = collections.defaultdict(list)
     split = functools.cache(lambda place: split_of(Path(place), Path()))
     for item in items:
         if item.labels or "runs" not in item.name.split("/"):  # Ultralytics' own plots.
@@ -157,89 +142,8 @@ def _by_folder(items: list[_Item], default: str, oddities: Oddities) -> dict[str
     return {str(name): items for name, items in splits.items() if items}
 
 
-@dataclasses.dataclass
-class _Labels:
-    """Pairs images with their label files, and those with their names."""
-
-    folder: Folder
-    options: ReadOptions
-    _homes: dict[str, list[tuple[Path, set[str]]]] = dataclasses.field(default_factory=dict)
-
-    def items(self, place: Path) -> list[_Item]:
-        """The images of a folder, or of a list."""
-        images: Sequence[ImageFile | None]
-        if place.is_dir():
-            written = Folder(place).images()
-            images = [ImageFile(path) for path in written]
-        else:
-            written = [line.strip('"') for line in read_lines(place, self.options)]
-            images = locate(written, place, self.folder, self.options)
-        return [
-            _Item(self.folder.name_of(image), image, self._partner(image))
-            if image
-            else _Item(name, None, str(place))
-            for name, image in zip(written, images, strict=True)
-        ]
-
-    def _partner(self, image: str) -> str:
-        place, name = os.path.split(image)
-        if place not in self._homes:
-            self._homes[place] = [(home, names_in(home)) for home in _label_folders(Path(place))]
-        stem = os.path.splitext(name)[0]
-        for home, names in self._homes[place]:
-            for file in (f"{stem}.txt", f"{stem}.TXT", f"{name}.txt"):
-                if file in names:
-                    return os.path.join(home, file)
-        return ""
-
-    def unused(self, used: set[str]) -> list[str]:
-        """Files that lie among the labels and look like labels, but belong to no image."""
-        homes = {os.path.dirname(file) for file in used if file}
-        files = [os.path.join(home, name) for home in homes for name in names_in(home)]
-        spare = (file for file in sorted(set(files) - used) if file.endswith(".txt"))
-        row = re.compile(r"[\d.e+-]+([\s,]+[\d.e+-]+){4,}")
-        return [self.folder.name_of(f) for f in spare if row.fullmatch(_first_line(Path(f)))]
-
-    def names_near(self, home: Path) -> list[str]:
-        """From the nearest folder, at or above the labels, that has a list of classes."""
-        root = self.folder.root
-        inside = [place for place in home.parents if place.is_relative_to(root)]
-        # `train/images` is only a part of a dataset.
-        parts = itertools.takewhile(lambda place: is_conventional(place.name), (root, root.parent))
-        near, above = (
-            [[place / name for name in sorted(names_in(place))] for place in places]
-            for places in ((home, *inside), [part.parent for part in parts])
-        )
-        for paths in [*near, self.folder.documents, *above]:
-            files = [p for p in paths if p.suffix == ".names" or p.name.lower() in _NAMES_FILES]
-            files = files or [p for p in paths if p.suffix in PROJECTS and has_keys(p, "names")]
-            lists = {tuple(read_names(file, self.folder, self.options)): file for file in files}
-            if len(lists) > 1:
-                first, second, *_ = lists.values()
-                raise UserError(
-                    f"{first} and {second} list different classes. "
-                    "Name the right one in data.label_map."
-                )
-            if lists:
-                return list(next(iter(lists)))
-        return []
-
-
-def _label_folders(images: Path) -> list[Path]:
-    """Where the labels of a folder of images may be, the likeliest first."""
-    parts = images.parts
-    swapped = [
-        Path(*parts[:place], _IMAGES.sub(word, parts[place]), *parts[place + 1 :])
-        for place in reversed(range(len(parts)))
-        if _IMAGES.search(parts[place])
-        for word in ("labels", "Labels", "label", "annotations", "Annotations")
-    ]
-    return [*swapped, images, images / "labels", images.parent / "labels" / images.name,
-            *[images.parent / "labels"] * (not split_of(Path(images.name), Path()))]  # fmt: skip
-
-
 def _polygons(rows: list[_Row], numbers: Sequence[int], size: Size) -> list[Polygons]:
-    return [[np.multiply(rows[number].polygon, size[::-1])] for number in numbers]  # type: ignore[arg-type]
+    return [[np.reshape(rows[number].polygon, (-1, 2)) * size[::-1]] for number in numbers]
 
 
 def _parse(path: Path, options: ReadOptions, keypoints: bool) -> list[_Row]:
@@ -263,10 +167,10 @@ def _parse(path: Path, options: ReadOptions, keypoints: bool) -> list[_Row]:
         if len(values) == 4 or (keypoints and len(values) > 4):
             x, y, width, height = values[:4]
             box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-            rows.append(_Row(number, int(label), box, None))
+            rows.append(_Row(number, int(label), box))
         elif len(values) >= 6 and len(values) % 2 == 0:
-            xs, ys, points = values[::2], values[1::2], np.reshape(values, (-1, 2))
-            rows.append(_Row(number, int(label), (min(xs), min(ys), max(xs), max(ys)), points))
+            xs, ys = values[::2], values[1::2]
+            rows.append(_Row(number, int(label), (min(xs), min(ys), max(xs), max(ys)), values))
         elif len(values) == 5:
             raise UserError(
                 f"{place} has a sixth column. Is it a score?\n"

@@ -29,7 +29,7 @@ class Project(NamedTuple):
 def has_keys(path: Path, *patterns: str) -> bool:
     """A quick look, for telling a dataset's file from other YAML, which may not even parse."""
     text = opening(path, 2**22)
-    return all(re.search(rf"(?mi)^\W*({pattern})[\"' \t]*[:=]", text) for pattern in patterns)
+    return all(re.search(rf"(?mi)^[^\w\n]*({pattern})[\"' \t]*[:=]", text) for pattern in patterns)
 
 
 def read_project(path: Path, folder: Folder, options: ReadOptions, oddities: Oddities) -> Project:
@@ -65,6 +65,9 @@ def _splits(
     uses = collections.Counter(places.values())
     # A guess that two entries share is wrong for one of them.
     places = {e: place if exact[e] or uses[place] == 1 else None for e, place in places.items()}
+
+    for entry in (entry for entry, place in places.items() if place in path.parent.parents):
+        raise UserError(f"{path}: {entry} holds the whole project. Name the folder of the images.")
 
     splits = {}
     for key, entries in written.items():

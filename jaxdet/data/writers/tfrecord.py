@@ -7,7 +7,8 @@ from typing import Any
 from google.protobuf import text_encoding
 
 from jaxdet.data.dataset import Dataset
-from jaxdet.data.formats.record_files import example_class, framed
+from jaxdet.data.formats.features import example_class
+from jaxdet.data.formats.record_files import framed
 from jaxdet.data.masks import as_png
 from jaxdet.data.writers.exported import (
     Splits,

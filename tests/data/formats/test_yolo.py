@@ -127,11 +127,12 @@ def test_faults_name_the_file_and_the_line(message, tmp_path):
     [
         ("train: images\nnc: 3\nnames: [a, b]", "`nc` is 3, but there are 2"),
         ("train: nowhere\nnames: [a, b]", "`train` is nowhere"),
+        ("train: ..\nnames: [a, b]", "holds the whole project"),
         ("train: images\nnames: {1: a, 2: b}", "count from 0"),
         ("train: images\nnames: [a, b", "not sound YAML.*line 2"),
         ("train: images\nnames: " + "[" * 101 + "]" * 101, "more than 100 deep"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_faults_in_data_yaml(text, message, tmp_path):
     with pytest.raises(UserError, match=rf"data\.yaml.*{message}"):
