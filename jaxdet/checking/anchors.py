@@ -93,9 +93,9 @@ def _unmatched(
     """Whole images at a time, since neighbours compete for anchors."""
     matcher, order = jax.jit(MATCHERS.bind(section)), np.argsort(views, kind="stable")
     groups = np.split(order, 1 + np.flatnonzero(np.diff(views[order])))
-    most, seen, matched = max(map(len, groups)), 0, 0
+    counts, seen, matched = np.unique([*map(len, groups)]), 0, 0
     for group in (groups[index] for index in rng.permutation(len(groups))[:300]):
-        count = padded_count(len(group), most)
+        count = padded_count(len(group), counts)
         padded = np.pad(boxes[group], [(0, count - len(group)), (0, 0)])
         match = np.asarray(matcher(padded, anchors, np.arange(count) < len(group)))
         seen, matched = seen + len(group), matched + len(np.unique(match[match >= 0]))

@@ -127,8 +127,11 @@ def check_size(path: str | Path, size: int, options: ReadOptions, growth: float)
 
 def read_bytes(path: Path, options: ReadOptions) -> bytes:
     """An annotation that is to be parsed into Python objects."""
-    check_size(path, path.stat().st_size, options, growth=20)
-    return path.read_bytes()
+    try:
+        check_size(path, path.stat().st_size, options, growth=40)
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_text(path: Path, options: ReadOptions) -> str:

@@ -21,16 +21,17 @@ from jaxdet.data.sampling import Epoch
 from jaxdet.structs import Batch
 
 
-def padded_count(count: int, most: int) -> int:
-    """The rows that hold `count` boxes: 32, 128, 512 and so on, or `most` if that is enough.
+def padded_count(count: int, counts: np.ndarray) -> int:
+    """The rows that hold `count` boxes: 32, 128, 512 and so on.
 
-    Each size compiles the step once more, so there are few; yet one crowded image slows only its
-    own batch. `most` is the dataset's largest count.
+    Each size compiles the step once more, so there are few; yet a crowded image slows only its own
+    batch. A size shrinks to the largest of the dataset's `counts` that it holds, if that is enough.
     """
     bucket = 32
     while bucket < count:
         bucket *= 4
-    return bucket if count > most else min(bucket, max(most, 1))
+    most = int(counts[counts <= bucket].max(initial=1))
+    return most if count <= most else bucket
 
 
 def place(example: Example, data: ConfigDict) -> tuple[Batch, Placement]:
@@ -56,7 +57,7 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
     data, counts = config.data, dataset.box_counts()
     augment = pipeline(data.augment, dataset.class_names)
     epoch, read = Epoch(dataset, data.repeat_threshold), cached_reader(dataset, data)
-    is_tiled = bool(tiles.tile_size(data))
+    is_tiled, distinct = bool(tiles.tile_size(data)), np.unique(counts)
 
     def prepare(slot: int, rng: np.random.Generator) -> tuple[Batch, int]:
         indices = [epoch.image(slot, rng)]
@@ -73,7 +74,7 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
 
     def batch(pairs: Sequence[tuple[Batch, int]]) -> Batch:
         items, needed = zip(*pairs, strict=True)
-        return collate(items, padded_count(max(needed), counts.max()), len(items))
+        return collate(items, padded_count(max(needed), distinct), len(items))
 
     order = grain.MapDataset.range(len(epoch)).seed(config.seed).shuffle().repeat()
     order = order[: 2**50]  # Grain overflows on the length of an endless sequence batched in ones.
@@ -92,7 +93,7 @@ def eval_batches(
     dataset: Dataset, data: ConfigDict, batch_size: int
 ) -> grain.MapDataset[tuple[Batch, Sequence[View]]]:
     """Every image once, in order: whole, or tile by tile. Only rows with a view are real."""
-    most, size = dataset.box_counts().max(), tiles.tile_size(data)
+    distinct, size = np.unique(dataset.box_counts()), tiles.tile_size(data)
     pieces = [
         (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, size)
     ]
@@ -112,7 +113,7 @@ def eval_batches(
 
     def batch(pairs: Sequence[tuple[Batch, View]]) -> tuple[Batch, Sequence[View]]:
         items, views = zip(*pairs, strict=True)
-        rows = padded_count(max(len(item.truth.labels) for item in items), most)
+        rows = padded_count(max(len(item.truth.labels) for item in items), distinct)
         return collate(items, rows, batch_size), views
 
     return grain.MapDataset.source(pieces).map(prepare).batch(batch_size, batch_fn=batch)

@@ -46,7 +46,7 @@ def test_no_box_is_dropped_and_a_crowd_pads_only_its_own_batch():
     counts = [0, 3, 40, 10_000, 5, 2]
     batches = stream(numbered(counts), tiny_ssd(data__augment=(), train__batch_size=1), 0, 6)
     shapes = {int(batch.truth.valid.sum()): batch.truth.boxes.shape[1] for batch in batches}
-    assert shapes == {0: 32, 2: 32, 3: 32, 5: 32, 40: 128, 10_000: 10_000}
+    assert shapes == {0: 5, 2: 5, 3: 5, 5: 5, 40: 40, 10_000: 10_000}
 
 
 def doubled(example, rng):
