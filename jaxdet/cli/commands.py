@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import api
 from jaxdet.cli.tables import print_scores
+from jaxdet.config import complete
 from jaxdet.config_files import load_config, override
 from jaxdet.data import converting
 from jaxdet.data.formats import FORMATS, coco_json
@@ -53,7 +55,8 @@ def evaluate(flags: Namespace) -> None:
     scores_file, results_file = (_result_file(flags, name, workdir) for name in ("json", "results"))
     model = _load(flags)
     splits = Splits(model.config)
-    is_other = Path(model.config.data.path).name != Path(workdir.read_config()["data"]["path"]).name
+    stored = workdir.read_config()
+    is_other = Path(model.config.data.path).name != Path(stored["data"]["path"]).name
     split = flags.split or _default_split(splits, model.config.data, is_other)
     if split == HOLDOUT and not _is_own_holdout(splits, model.config.data):
         raise UserError(
@@ -63,6 +66,9 @@ def evaluate(flags: Namespace) -> None:
     dataset = splits.for_scoring(split, model.class_names)
     if not is_other:
         splits.warn_if_trained_on(split)
+    elif os.path.exists(stored["data"]["path"]):  # Another dataset may repeat the training one.
+        with contextlib.suppress(UserError):
+            Splits(complete(stored)).warn_if_trained_on(split, dataset)
     scores, _, detections = model.evaluate(dataset)
     title = f"Step {model.step} on '{split}', {len(dataset)} images"
     print_scores(scores, model, title, dataset.most_objects())

@@ -99,9 +99,8 @@ def _by_name(
     for place, names in listing:
         for name in names:
             spelling = _spelling(name)
-            stem = (
-                spelling.rpartition(".")[0] if is_image(name) else None
-            )  # Some lists give only it.
+            # Some annotations give only the stem.
+            stem = spelling.rpartition(".")[0] if is_image(name) else None
             for key in spellings.intersection((spelling, stem)):
                 files[key].append((place, name))
 

@@ -92,10 +92,10 @@ class Splits:
             raise UserError(f"The split '{self.train_name}' has no labelled object to train on.")
         return dataset
 
-    def warn_if_trained_on(self, name: str) -> None:
-        """A split that cannot be read is left for whoever needs it to report."""
+    def warn_if_trained_on(self, name: str, scored: Dataset | None = None) -> None:
+        """Of a split, or of another dataset. What cannot be read is for its user to report."""
         with contextlib.suppress(UserError):
-            if name != self.train_name and (shared := self._shared(name)):
+            if (scored or name != self.train_name) and (shared := self._shared(name, scored)):
                 counted = f"{len(shared)} ({first_few(shared, 3)})"
                 log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
 
@@ -112,10 +112,11 @@ class Splits:
     def split(self, name: str) -> Dataset:
         return self._held_out[0] if name == HOLDOUT else self._read(self.source.require(name))
 
-    def _shared(self, name: str) -> list[str]:
-        training = self._held_out[1] if name == HOLDOUT else self._read(self.train_name)
+    def _shared(self, name: str, scored: Dataset | None = None) -> list[str]:
+        holds_out = HOLDOUT in (name, *self._data.eval_splits)
+        training = self._held_out[1] if holds_out else self._read(self.train_name)
         trained = set(map(identity, training.records))
-        return [record.name for record in self.split(name).records if identity(record) in trained]
+        return [r.name for r in (scored or self.split(name)).records if identity(r) in trained]
 
     @functools.cached_property
     def _held_out(self) -> tuple[Dataset, Dataset]:

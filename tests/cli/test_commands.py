@@ -124,6 +124,8 @@ def test_only_the_runs_own_holdout_is_scored(blocks, tmp_path):
     assert "'holdout', 1 images" in run("eval", workdir)[1]
     other = write_voc(tmp_path / "other", [("train", 9)])
     assert "held out no such" in run("eval", workdir, f"--config.data.path={other}")[2]
+    _, _, errors = run("eval", workdir, f"--config.data.path={other}", "--split=train")
+    assert "Images in both 'train' and 'train': 7" in errors
     assert (
         "held out no such"
         in run("eval", WORKDIR, f"--config.data.path={blocks}", "--split=holdout")[2]

@@ -211,19 +211,16 @@ def ssd_crop(
     if choice == len(min_ious) or len(objects) == 0:
         return example
     size, centers = np.array(example.image.shape[1::-1]), (objects[:, :2] + objects[:, 2:]) / 2
-    for _ in range(50):
-        patch = np.ceil(size * rng.uniform(min_scale, 1, 2)).astype(int)
-        start = rng.integers(0, size - patch, endpoint=True)
-        shared = (
-            (np.minimum(objects[:, 2:], start + patch) - np.maximum(objects[:, :2], start))
-            .clip(0)
-            .prod(1)
-        )
-        iou = shared / ((objects[:, 2:] - objects[:, :2]).prod(1) + patch.prod() - shared)
-        inside = ((centers > start) & (centers < start + patch)).all(1)
-        if patch.max() <= max_aspect * patch.min() and (inside & (iou >= min_ious[choice])).any():
-            ignore = example.truth.ignored().copy()
-            ignore[~ignore] = ~inside
-            marked = example._replace(truth=example.truth.replace(ignore=ignore))
-            return crop(marked, start[0], start[1], patch[0], patch[1])
-    return example
+    patches = np.ceil(size * rng.uniform(min_scale, 1, (50, 1, 2))).astype(int)  # Fifty tries.
+    starts = rng.integers(0, size - patches, endpoint=True)
+    ends = starts + patches
+    shared = (np.minimum(objects[:, 2:], ends) - np.maximum(objects[:, :2], starts)).clip(0).prod(2)
+    iou = shared / ((objects[:, 2:] - objects[:, :2]).prod(1) + patches.prod(2) - shared)
+    inside = ((centers > starts) & (centers < ends)).all(2)
+    shapely = patches.max(2) <= max_aspect * patches.min(2)
+    if not (good := (shapely & inside & (iou >= min_ious[choice])).any(1)).any():
+        return example
+    first, ignore = good.argmax(), example.truth.ignored().copy()
+    ignore[~ignore] = ~inside[first]
+    (x, y), (width, height) = starts[first, 0], patches[first, 0]
+    return crop(example._replace(truth=example.truth.replace(ignore=ignore)), x, y, width, height)
