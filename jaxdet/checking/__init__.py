@@ -90,14 +90,12 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     boxes, views = audit.placed_boxes(training, config.data)
     grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
     report = anchors.examine(boxes, views, config, *grids(config)) if grids else None
-    return ConfigAudit(
-        config, training, boxes, audit.remarks(training, scored, config.data), report
-    )
+    return ConfigAudit(config, training, boxes, audit.remarks(training, scored, boxes), report)
 
 
 def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
     """Files, by name."""
-    counts = {name: audit.class_counts(dataset)[1] for name, dataset in data.datasets.items()}
+    counts = {name: dataset.class_counts()[1] for name, dataset in data.datasets.items()}
     class_names, report = setup.training.class_names, setup.anchors
     files = {
         "classes.png": plots.class_bars(counts, class_names),
@@ -106,9 +104,7 @@ def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
         ),
     }
     if report:
-        fits = {"now": report.now.ious} | {
-            f"suggestion {n}": f.ious for n, f in enumerate(report.better, 1)
-        }
+        fits = {name: fit.ious for name, fit in {"now": report.now, **report.suggestions}.items()}
         files["anchors.png"] = plots.anchor_fits(fits, report.threshold)
     config = copy.deepcopy(setup.config)
     config.train.batch_size = _SAMPLES  # The stream of examples is the same for any batch size.

@@ -32,6 +32,11 @@ class Report(NamedTuple):
     unmatched: float  # The share of boxes to which the matcher itself gives no anchor.
     better: list[Fit]  # The best with no more anchors than now, then the best of all.
 
+    @property
+    def suggestions(self) -> dict[str, Fit]:
+        """By the names that the table and the chart share."""
+        return {f"suggestion {number}": fit for number, fit in enumerate(self.better, 1)}
+
 
 def best_ious(boxes: np.ndarray, levels: Sequence[np.ndarray]) -> np.ndarray:
     """Of all the anchors of one shape on a grid, the nearest to a box overlaps it most."""
@@ -77,8 +82,9 @@ def examine(
             top = max(map(merit, good))  # Of those about as good, the smallest.
             near = [other for other in good if merit(other) > top - _WORTHWHILE / 2]
             better.append(min(near, key=lambda other: (other.anchors, -merit(other))))
-    cells = np.concatenate([level[0, 0] for level in levels({})])
-    flat = np.concatenate([level.reshape(-1, 4) for level in levels({})])
+    own = levels({})
+    cells = np.concatenate([level[0, 0] for level in own])
+    flat = np.concatenate([level.reshape(-1, 4) for level in own])
     unmatched = _unmatched(boxes, views, flat, config.model.matcher, rng)
     return Report(threshold, now, cells[:, 2:] - cells[:, :2], unmatched, better)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdet.checking import ConfigAudit, DataAudit
 from jaxdet.checking.anchors import Fit, Report
 from jaxdet.cli.tables import plain_console, print_table
-from jaxdet.data.audit import TINY, class_counts
+from jaxdet.data.audit import TINY
 from jaxdet.data.tiles import tile_size
 
 
@@ -37,7 +37,7 @@ def print_data(audit: DataAudit) -> None:
     )
     print_table(console, headings, rows)
 
-    counted, names = {n: class_counts(d) for n, d in datasets.items()}, audit.splits.class_names
+    counted, names = {n: d.class_counts() for n, d in datasets.items()}, audit.splits.class_names
     rows = [
         [name, *(f"{images[label]:,} / {boxes[label]:,}" for images, boxes in counted.values())]
         for label, name in enumerate(names)
@@ -79,10 +79,7 @@ def _print_anchors(report: Report) -> None:
         missed = fit.missed(report.threshold)
         return [name, f"{fit.anchors:,}", f"{missed:.1%}", f"{fit.ious.mean():.2f}"]
 
-    console, better = (
-        plain_console(),
-        {f"suggestion {n}": f for n, f in enumerate(report.better, 1)},
-    )
+    console, better = plain_console(), report.suggestions
     headings = (
         "Anchors",
         "Count",

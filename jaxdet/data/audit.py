@@ -3,7 +3,7 @@
 import collections
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -22,15 +22,6 @@ TINY = 4  # Pixels. A box with a shorter side is hardly there for a network.
 _ALIKE = 24  # Bits of 256 in which two looks may differ. Unrelated photographs differ in about 128.
 
 
-def class_counts(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The images and the boxes of each class, without ignore regions."""
-    objects, classes = dataset.objects.compress(~dataset.ignored), len(dataset.class_names)
-    pairs = np.unique(objects["image"].astype(np.int64) * classes + objects["label"])
-    return np.bincount(pairs % classes, minlength=classes), np.bincount(
-        objects["label"], minlength=classes
-    )
-
-
 def overlaps(splits: Mapping[str, Dataset], group_by: str = "") -> Oddities:
     """Copies within a split, and images or groups that two splits share."""
     found, copies = Oddities(), {name: _by_digest(dataset) for name, dataset in splits.items()}
@@ -46,7 +37,9 @@ def overlaps(splits: Mapping[str, Dataset], group_by: str = "") -> Oddities:
             if digest in copies[a]
             for name in names
         ]
-        found[f"images of '{b}' that look like one of '{a}'"] = _alike(splits[a], splits[b])
+        found[f"images of '{b}' that look like one of '{a}'"] = _alike(
+            splits[a], splits[b], copies[a]
+        )
         if group_by:
             ours, theirs = ({group_of(r, group_by) for r in splits[n].records} for n in (a, b))
             found[f"groups in both '{a}' and '{b}'"] = sorted(ours & theirs)
@@ -77,9 +70,8 @@ def _by_digest(dataset: Dataset) -> dict[bytes, list[str]]:
     return dict(names)
 
 
-def _alike(a: Dataset, b: Dataset) -> list[str]:
-    """Such as a copy that was resized or saved again. Exact copies are left out."""
-    digests = _by_digest(a)
+def _alike(a: Dataset, b: Dataset, digests: Container[bytes]) -> list[str]:
+    """Such as a copy that was resized or saved again. Exact copies (`digests`) are left out."""
     ours = {r.seen.look: r.name for r in a.records if r.seen and r.seen.look}
     theirs = [
         (r.seen.look, r.name)
@@ -121,20 +113,19 @@ def placed_boxes(dataset: Dataset, data: ConfigDict) -> tuple[np.ndarray, np.nda
     return boxes.astype(np.float32), views
 
 
-def remarks(training: Dataset, scored: Mapping[str, Dataset], data: ConfigDict) -> list[str]:
-    """The quick part of `check`: what is wrong with these splits as a whole, for this config."""
+def remarks(training: Dataset, scored: Mapping[str, Dataset], boxes: np.ndarray) -> list[str]:
+    """The quick part of `check`: faults of whole splits, and of the training `placed_boxes`."""
     names, lines = np.array(training.class_names, object), []
-    trained = class_counts(training)[1] > 0
+    trained = training.class_counts()[1] > 0
     if not trained.all():
         listed = first_few(names[~trained].tolist())
         lines.append(f"Classes with no object to train on: {(~trained).sum()} ({listed})")
     for name, split in scored.items():
-        if (unscored := trained & (class_counts(split)[1] == 0)).any():
+        if (unscored := trained & (split.class_counts()[1] == 0)).any():
             listed = first_few(names[unscored].tolist())
             lines.append(
                 f"Classes with no object to score in '{name}': {unscored.sum()} ({listed})"
             )
-    boxes, _ = placed_boxes(training, data)
     if (tiny := ((boxes[:, 2:] - boxes[:, :2]).min(1) < TINY).mean()) > 0.05:
         lines.append(
             f"{tiny:.0%} of the boxes are under {TINY} pixels across after resizing. "

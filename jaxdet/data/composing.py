@@ -56,8 +56,9 @@ def _selected(source: Source, options: SourceOptions) -> Source:
     names = tuple(name for name in kept if name not in options.ignore_classes)
     becomes: dict[str, str | None] = dict.fromkeys(options.ignore_classes)
     if options.class_agnostic:
-        becomes |= {name: "" for name in source.class_names if name not in (*names, *becomes)}
-        becomes, names = becomes | dict.fromkeys(names, AGNOSTIC), (AGNOSTIC,)
+        # The others get no name, lest one that is called `object` be kept.
+        becomes = dict.fromkeys(source.class_names, "") | dict.fromkeys(names, AGNOSTIC) | becomes
+        names = (AGNOSTIC,)
     return source.map(lambda _, dataset: dataset.with_classes(names, becomes), names)
 
 

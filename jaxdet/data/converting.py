@@ -28,7 +28,7 @@ def convert(splits: Mapping[str, Dataset], form: str, folder: Path) -> None:
     """Into a new or empty folder, which gets all of the dataset or none of it."""
     check_destination(folder)
     writer = importlib.import_module(f"jaxdet.data.writers.{form}")
-    kept = {safe(name.replace("/", "_")): _with_named_classes(d) for name, d in splits.items()}
+    kept = {safe(name): _with_named_classes(d) for name, d in splits.items()}
     for what in writer.LOSES:
         if lost := _LOSSES[what](kept):
             log.warning("This format has no place for %s. Left out: %s", what, lost)

@@ -150,6 +150,13 @@ class Dataset:
     def box_counts(self) -> np.ndarray:
         return np.diff(self._starts)
 
+    def class_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The images and the boxes of each class, without ignore regions."""
+        objects, classes = self.objects.compress(~self.ignored), len(self.class_names)
+        pairs = np.unique(objects["image"].astype(np.int64) * classes + objects["label"])
+        images = np.bincount(pairs % classes, minlength=classes)
+        return images, np.bincount(objects["label"], minlength=classes)
+
     def most_objects(self) -> int:
         """The most that a detector has to find in one image."""
         return int(np.bincount(self.objects["image"][~self.ignored], minlength=1).max())

@@ -114,10 +114,10 @@ def _shared(a: str, b: str) -> str:
     return os.path.join(os.path.commonpath([a, b]), "")
 
 
-def check_size(path: str | Path, size: int, options: ReadOptions, growth: float) -> None:
+def check_size(path: Path, options: ReadOptions, growth: float) -> None:
     """Refuse a file that would not fit in memory, where it takes `growth` times its size."""
     limit = options.max_file_mb * 2**20 or psutil.virtual_memory().total / growth
-    if size > limit:
+    if (size := path.stat().st_size) > limit:
         raise UserError(
             f"{path} is too large to read: {size / 2**20:,.0f} MiB, where the limit is "
             f"{limit / 2**20:,.0f}.\nDivide it into several files or, if it will fit in memory, "
@@ -128,7 +128,7 @@ def check_size(path: str | Path, size: int, options: ReadOptions, growth: float)
 def read_bytes(path: Path, options: ReadOptions) -> bytes:
     """An annotation that is to be parsed into Python objects."""
     try:
-        check_size(path, path.stat().st_size, options, growth=40)
+        check_size(path, options, growth=40)
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error

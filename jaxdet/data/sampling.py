@@ -7,12 +7,11 @@ from jaxdet.data.dataset import Dataset
 
 def repeat_factors(dataset: Dataset, threshold: float) -> np.ndarray:
     """For each image, `sqrt(threshold / share of images)` of its rarest class, and at least 1."""
-    factors, objects = np.ones(len(dataset)), dataset.objects.compress(~dataset.ignored)
+    factors = np.ones(len(dataset))
     if threshold:
-        pairs = np.unique(objects["label"].astype(np.int64) * len(dataset) + objects["image"])
-        labels, images = np.divmod(pairs, len(dataset))
-        shares = np.bincount(labels)[labels] / len(dataset)
-        np.maximum.at(factors, images, np.sqrt(threshold / shares))
+        objects, (images, _) = dataset.objects.compress(~dataset.ignored), dataset.class_counts()
+        shares = images[objects["label"]] / len(dataset)
+        np.maximum.at(factors, objects["image"], np.sqrt(threshold / shares))
     return factors
 
 

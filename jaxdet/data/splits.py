@@ -56,7 +56,6 @@ class Splits:
         self._data, self._seed = config.data, config.seed
         is_trained = bool(config.data.class_names)
         self.source = open_source(source_options(config.data), config.seed, strict=not is_trained)
-        self._read = functools.cache(self.source.read)
         self.class_names = self.source.class_names
 
     @functools.cached_property
@@ -71,12 +70,12 @@ class Splits:
                 dict.fromkeys(n if n == HOLDOUT else self.source.require(n) for n in names)
             )
         for name in dict.fromkeys(filter(None, map(self.source.find, VALIDATION))):
-            if 2 * len(self._shared(name)) < len(self._read(name)):
+            if 2 * len(self._shared(name)) < len(self.source.read(name)):
                 return (name,)
         return (HOLDOUT,)
 
     def for_training(self) -> Dataset:
-        dataset = self._read(self.train_name)
+        dataset = self.source.read(self.train_name)
         if HOLDOUT in self.eval_names:
             whole, (held, dataset) = len(dataset), self._held_out
             log.warning(
@@ -110,18 +109,18 @@ class Splits:
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
 
     def split(self, name: str) -> Dataset:
-        return self._held_out[0] if name == HOLDOUT else self._read(self.source.require(name))
+        return self._held_out[0] if name == HOLDOUT else self.source.read(name)
 
     def _shared(self, name: str, scored: Dataset | None = None) -> list[str]:
         holds_out = HOLDOUT in (name, *self._data.eval_splits)
-        training = self._held_out[1] if holds_out else self._read(self.train_name)
+        training = self._held_out[1] if holds_out else self.source.read(self.train_name)
         trained = set(map(identity, training.records))
         return [r.name for r in (scored or self.split(name)).records if identity(r) in trained]
 
     @functools.cached_property
     def _held_out(self) -> tuple[Dataset, Dataset]:
         """The held-out share, and the rest."""
-        dataset, share = self._read(self.train_name), self._data.holdout
+        dataset, share = self.source.read(self.train_name), self._data.holdout
         held, rest = draw(dataset, (share, 1 - share), self._seed, self._data.group_by, False)
         # To train on a copy of a held-out image would spoil the score.
         scored = {identity(dataset.records[index]) for index in held}

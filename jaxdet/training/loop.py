@@ -91,7 +91,8 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
 
 def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> None:
     config = model.config
-    for remark in audit.remarks(dataset, scored, config.data):
+    boxes, _ = audit.placed_boxes(dataset, config.data)
+    for remark in audit.remarks(dataset, scored, boxes):
         log.warning("%s", remark)
     if (most := config.data.max_objects) > 100:
         log.info("Images hold up to %d objects. NMS keeps %d.", most, model.max_detections())

@@ -31,7 +31,7 @@ def find(folder: Folder) -> list[Path]:
 def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     files = {}
     for path in training_first(paths, folder.root):
-        check_size(path, path.stat().st_size, options, growth=3)
+        check_size(path, options, growth=3)
         parse = functools.partial(coco_json.parse, path, options)
         files[path] = cache.remembered(path, Contents, parse)
     oddities, used = Oddities(), {name for file in files.values() for name in file.used_names()}
@@ -47,13 +47,12 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
 def _classes(file: Contents, used: set[str], oddities: Oddities) -> dict[int, str]:
     """Names by their place in `categories`, without the parent that Roboflow adds to them."""
     parents = {c.supercategory for c in file.categories if c.supercategory != c.name}
+    own_parents = {c.name for c in file.categories if c.supercategory == c.name}
     here, kept = set(file.used), {}
     for place, category in enumerate(file.categories):
         phantom = category.name in parents and category.name not in used
         # The parent has the name of the project, which is often that of a class as well.
-        twin = category.supercategory == "none" and any(
-            other.name == other.supercategory == category.name for other in file.categories
-        )
+        twin = category.supercategory == "none" and category.name in own_parents
         if place in here or not (phantom or twin):
             kept[place] = category.name
     return dict(zip(kept, distinct(kept.values(), oddities), strict=True))

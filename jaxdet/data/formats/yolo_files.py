@@ -42,7 +42,7 @@ class Labels:
         """The images of a folder, or of a list."""
         images: Sequence[ImageFile | None]
         if place.is_dir():
-            written = Folder(place).images()
+            written = (self.folder if place == self.folder.root else Folder(place)).images()
             images = [ImageFile(path) for path in written]
         else:
             written = [line.strip('"') for line in read_lines(place, self.options)]
@@ -68,7 +68,7 @@ class Labels:
 
     def unused(self, used: set[str]) -> list[str]:
         """Files that lie among the labels and look like labels, but belong to no image."""
-        homes = {os.path.dirname(file) for file in used if file}
+        homes = {os.path.dirname(file) for file in used}
         files = [os.path.join(home, name) for home in homes for name in names_in(home)]
         spare = (file for file in sorted(set(files) - used) if file.endswith(".txt"))
         row = re.compile(r"[\d.e+-]+([\s,]+[\d.e+-]+){4,}")
