@@ -39,16 +39,16 @@ class Entry(msgspec.Struct, array_like=True):
 Index = list[tuple[Shard, list[Entry]]]
 
 
-def index_of(shard: Shard, describe: Callable[[Features], Entry], remember: bool) -> list[Entry]:
+def index_of(shard: Shard, describe: Callable[[Features], Entry]) -> list[Entry]:
     def scan() -> list[Entry]:
         return [
             msgspec.structs.replace(describe(Features(data, shard.path, number)), position=position)
             for number, (position, data) in enumerate(shard.scan())
         ]
 
-    return (
-        cache.remembered(shard.path, list[Entry], scan, describe.__module__) if remember else scan()
-    )
+    if shard.gzipped:  # Its positions are in a scratch file, which only a scan fills.
+        return scan()
+    return cache.remembered(shard.path, list[Entry], scan, describe.__module__)
 
 
 def require_all_shards(paths: Sequence[Path]) -> None:

@@ -24,6 +24,7 @@ _LARGEST = 2**31  # Protobuf's limit on a message.
 
 class Shard(Protocol):
     path: Path
+    gzipped: bool
 
     def scan(self) -> Iterator[tuple[int, bytes]]:
         """Each record, after the position that `read` takes."""
@@ -117,7 +118,7 @@ class ArrayRecordFile:
     """The format checks its own chunks."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.gzipped = path, False
 
     @contextlib.contextmanager
     def _reader(self, number: int) -> Iterator[Any]:

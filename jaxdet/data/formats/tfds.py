@@ -66,7 +66,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         require_all_shards(shards)
         is_array = info.file_format == "array_record"
         files = [ArrayRecordFile(p) if is_array else TFRecordFile(p, spool) for p in shards]
-        found: Index = [(file, index_of(file, _describe, remember=True)) for file in files]
+        found: Index = [(file, index_of(file, _describe)) for file in files]
         [stated] = {sum(item.shard_lengths) for item in info.splits if item.name == split}
         if (count := sum(len(entries) for _, entries in found)) != stated:
             raise UserError(

@@ -70,7 +70,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     spool, oddities, readers, class_names = Spool(), Oddities(), {}, dict[str, None]()
     for path in training_first(paths, folder.root):
         files = [TFRecordFile(shard, spool) for shard in shards(path)]
-        index: Index = [(file, index_of(file, _describe, not file.gzipped)) for file in files]
+        index: Index = [(file, index_of(file, _describe)) for file in files]
         label_map = _label_map(path, index, folder, options, oddities)
         names = label_map.names if label_map else _learnt_names(index, oddities)
         class_names |= dict.fromkeys(names.values())

@@ -50,8 +50,8 @@ def prepare(
     class_names: Sequence[str],
     splits: Mapping[str, Iterable[Row]],
     masks: bool,
-) -> Path:
-    """Run a TFDS builder over the rows. Returns its folder, `data_dir/title/version`."""
+) -> None:
+    """Run a TFDS builder over the rows, into `data_dir/title/version`."""
     objects = {
         "bbox": tfds.features.BBoxFeature(),
         "label": tfds.features.ClassLabel(names=class_names),
@@ -86,7 +86,6 @@ def prepare(
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
-    return Path(builder.data_dir)
 
 
 def write(splits: Splits, folder: Path) -> None:
