@@ -11,8 +11,10 @@ from jaxdet.inference import Model, abstract_variables
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
-from jaxdet.training.checkpoints import read_variables, shapes
+from jaxdet.training.checkpoints import read_variables
+from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
+from jaxdet.transfer import shapes
 
 PathLike = str | os.PathLike[str]
 
@@ -25,7 +27,7 @@ def train(config: ConfigDict | PathLike, workdir: PathLike) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
     tune_process()
     config = _given(config)
-    loop.train(config, Workdir(workdir))
+    loop.train(config, Workdir(workdir), stored_weights)
     return load(workdir, config=config)
 
 

@@ -9,13 +9,15 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors
 from jaxdet.data.augment import AUGMENTATIONS
-from jaxdet.data.geometry import ResizeMode
+from jaxdet.data.geometry import Resample, ResizeMode
 from jaxdet.data.options import SourceOptions
+from jaxdet.data.pasting import PasteRule
 from jaxdet.errors import UserError, suggest
 from jaxdet.evaluation import ProtocolName
 from jaxdet.parts import (
     Count,
     Decay,
+    Factors,
     Fraction,
     Names,
     Natural,
@@ -53,8 +55,11 @@ class DataSettings(SourceOptions):
     size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
     resize: ResizeMode = "stretch"
+    buckets: Annotated[int, pydantic.Field(ge=1, le=8)] = 3  # Padded lengths, for `shorter_side`.
+    resample: Resample = "opencv"
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
     masks: bool = False  # Whether batches carry instance masks.
+    paste: PasteRule = "exact"  # How a predicted mask is laid over its box.
     workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
     cache_mb: Natural = 512  # A training split that fits in this is decoded only once.
     # These are filled in from the data.
@@ -69,6 +74,9 @@ class TrainSettings(Settings):
     epochs: Positive = 20.0
     min_steps: Count = 1200
     batch_size: Count = 8
+    accumulate: Count = 1  # The batch passes through the network in this many parts.
+    freeze: Names = ()  # Patterns of variables that stay as they start.
+    frozen_norm: bool = False  # True: so does every batch norm.
     ema: Decay = 0.0  # Above 0, a moving average of the variables is what is scored and loaded.
     log_every: Count = 50
     checkpoint_every: Count = 500
@@ -79,6 +87,7 @@ class TrainSettings(Settings):
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon", "sgd", "rmsprop"] = "adamw"
     learning_rate: NonNegative = 1e-3
+    multipliers: Factors = ()  # Of the rate, by pattern. The first that matches counts.
     momentum: Decay = 0.9  # Adam's first beta.
     square_decay: Decay = 0.999  # Adam's second beta; RMSProp's decay.
     epsilon: Positive = 1e-8
@@ -94,6 +103,7 @@ class OptimizerSettings(Settings):
 class EvalSettings(Settings):
     every: Natural = 0  # 0: every tenth of the run, and no more often than every 500 steps.
     batch_size: Count = 8
+    pad_to: Natural = 0  # Above 0: `shorter_side` pads to multiples of this, not to its buckets.
     protocols: Annotated[tuple[ProtocolName, ...], pydantic.Field(min_length=1), OneOrMany] = (
         "coco",
     )
@@ -106,7 +116,8 @@ class EvalSettings(Settings):
 
 class InitSettings(Settings):
     backbone: PathText = ""  # ImageNet weights: a name on huggingface.co, or a safetensors file.
-    checkpoint: PathText = ""  # A workdir to start from, at step 0.
+    checkpoint: PathText = ""  # A workdir or a file of weights to start from, at step 0.
+    names: PathText = ""  # A text file that names the classes of such a file, one a line.
 
 
 def _complete_model(model: Any) -> dict[str, Any]:

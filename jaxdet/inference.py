@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,22 +15,23 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices, evaluation
 from jaxdet.conventions import detection_limit
-from jaxdet.data import loader, tiles
+from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
-from jaxdet.data.geometry import Placement
+from jaxdet.data.masks import Rle
 from jaxdet.errors import UserError
+from jaxdet.evaluation.masks import MaskScores
 from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
 
 
 class Evaluation(NamedTuple):
     scores: dict[str, float]
     losses: dict[str, float]  # Each image's own loss, averaged; so no batch size changes it.
-    detections: list[Instances]
+    detections: list[Instances]  # Without their masks.
 
 
 def blank_images(config: ConfigDict) -> np.ndarray:
     """What `Detector.init` takes."""
-    return np.zeros((1, *config.data.size, 3), np.uint8)
+    return np.zeros((1, *canvases.canvas_for(config.data.size, config.data), 3), np.uint8)
 
 
 def abstract_variables(config: ConfigDict, detector: Detector) -> Variables:
@@ -91,13 +92,17 @@ class Model:
         variables: A plain pytree, with `params` and `batch_stats`.
         step: The training step that they are from.
         class_names: What the labels stand for.
+        protocols: Those that `evaluate` scores by.
         detector: The four pure functions.
     """
 
     def __init__(self, config: ConfigDict, variables: Variables, step: int = 0) -> None:
         self.config, self.variables, self.step = config, variables, step
         self.class_names: tuple[str, ...] = config.data.class_names
+        self.protocols: tuple[evaluation.ProtocolName, ...] = config.eval.protocols
         self.detector = detectors.build(copy.deepcopy(config), len(self.class_names))
+        if config.model.get("proposals_only"):  # Its boxes have no class, so only recall applies.
+            self.class_names, self.protocols = ("object",), ("proposals",)
         self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
 
     def __repr__(self) -> str:
@@ -109,7 +114,9 @@ class Model:
         if limit not in self._inferences:
             config = copy.deepcopy(self.config)
             config.data.max_objects = objects
-            self._inferences[limit] = _compiled(detectors.build(config, len(self.class_names)))
+            self._inferences[limit] = _compiled(
+                detectors.build(config, len(config.data.class_names))
+            )
         return self._inferences[limit]
 
     def max_detections(self, objects: int = 0) -> int:
@@ -132,46 +139,80 @@ class Model:
         results = (found.take(found.scores >= threshold) for found in self._detect(pieces))
         return [tiles.merge(cover, [next(results) for _ in cover]) for cover in covers]
 
-    def _detect(self, images: list[np.ndarray]) -> Iterator[Instances]:
-        # Powers of two keep the compiled shapes few.
-        data, most = self.config.data, self.config.eval.batch_size
-        size = devices.round_up(min(most, 1 << (len(images) - 1).bit_length()))
-        for start in range(0, len(images), size):
-            chunk = images[start : start + size]
-            placements = [Placement.of(image.shape[:2], data.size, data.resize) for image in chunk]
-            pixels, sizes = np.zeros((size, *data.size, 3), np.uint8), np.zeros((size, 2), np.int32)
-            for i, (image, placement) in enumerate(zip(chunk, placements, strict=True)):
-                pixels[i], sizes[i] = placement.place_image(image), placement.size
-            results = self._inference()(self.variables, self.step, pixels, sizes, None)
-            found, _ = jax.device_get(results)
-            yield from (placement.restore(found.take(i)) for i, placement in enumerate(placements))
+    def paste(self, found: Instances, size: tuple[int, ...]) -> np.ndarray:
+        """bool `[n, height, width]`: the masks of detections in an image of that size or shape."""
+        bitmaps = np.zeros((len(found.labels), *size[:2]), bool)
+        for bitmap, patch in zip(bitmaps, self._patches(found, size), strict=True):
+            bitmap[patch.window] = patch.inside
+        return bitmaps
 
-    def evaluate(self, dataset: Dataset) -> Evaluation:
-        """Score every image of a dataset once, by the config's protocols. Classes match by name."""
+    def rles(self, found: Instances, size: tuple[int, ...]) -> list[Rle]:
+        """The same masks as COCO's run lengths, which take no memory for the rest of the image."""
+        return [patch.rle((size[0], size[1])) for patch in self._patches(found, size)]
+
+    def _patches(self, found: Instances, size: tuple[int, ...]) -> Iterator[pasting.Patch]:
+        if found.masks is None:
+            raise UserError("These detections have no masks. Mask R-CNN predicts them.")
+        return pasting.patches(found, (size[0], size[1]), self.config.data.paste)
+
+    def _detect(self, images: list[np.ndarray]) -> list[Instances]:
+        data, settings, results = self.config.data, self.config.eval, {}
+        groups = canvases.grouped([image.shape[:2] for image in images], data, settings.pad_to)
+        for canvas, members in groups.items():
+            # Powers of two keep the compiled shapes few.
+            size = devices.round_up(min(settings.batch_size, 1 << (len(members) - 1).bit_length()))
+            for chunk in np.split(members, range(size, len(members), size)):
+                placements = [canvases.placement(images[i].shape[:2], data, canvas) for i in chunk]
+                pixels = [p.place_image(images[i]) for i, p in zip(chunk, placements, strict=True)]
+                sizes = np.array([p.size for p in placements], np.int32)
+                filled = np.arange(size).clip(0, len(chunk) - 1)
+                inputs = np.stack(pixels)[filled], sizes[filled], None
+                found, _ = jax.device_get(self._inference()(self.variables, self.step, *inputs))
+                for row, (i, placement) in enumerate(zip(chunk, placements, strict=True)):
+                    results[i] = placement.restore(found.take(row))
+        return [results[i] for i in range(len(images))]
+
+    def evaluate(
+        self, dataset: Dataset, each: Callable[[int, Instances], None] | None = None
+    ) -> Evaluation:
+        """Score every image of a dataset once, by the config's protocols. Classes match by name.
+
+        Masks are scored and dropped image by image. `each` sees them before that: it is called with
+        every image's index and detections, in any order.
+        """
         if not isinstance(dataset, Dataset):
             raise UserError("evaluate takes a dataset: give it jaxdet.open_dataset(path, split).")
-        dataset, settings = dataset.for_scoring(self.class_names), self.config.eval
+        class_names, settings = self.config.data.class_names, self.config.eval
+        dataset = dataset.for_scoring(class_names)
         limit = settings.max_detections or detection_limit(dataset.most_objects())
-        detections, totals, count = [], collections.defaultdict[str, float](float), 0
-        for _, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
+        kept, totals, count = {}, collections.defaultdict[str, float](float), 0
+        masks = MaskScores(class_names, limit)
+        for index, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
             views, parts, losses = zip(*group, strict=True)
             found = tiles.merge([view.tile for view in views], parts)
-            detections.append(found.take(slice(limit)) if len(views) > 1 else found)
+            found = found.take(slice(limit)) if len(views) > 1 else found
+            if found.masks is not None and dataset.has_masks:
+                rles = self.rles(found, dataset.records[index].size)
+                masks.add(index, *dataset.outlined_truth(index), found, rles)
+            if each:
+                each(index, found)
+            kept[index] = found.replace(masks=None)
             for name in losses[0]:
                 totals[name] += sum(terms[name] for terms in losses)
             count += len(views)
-        truths = list(map(dataset.truth, range(len(dataset))))
+        indices = range(len(dataset))
+        truths, detections = [dataset.truth(i) for i in indices], [kept[i] for i in indices]
         scores = evaluation.score(
-            truths, detections, self.class_names, settings.protocols, settings.voc_iou, limit
+            truths, detections, class_names, self.protocols, settings.voc_iou, limit
         )
-        return Evaluation(
-            scores, {name: total / count for name, total in totals.items()}, detections
-        )
+        means = {name: total / count for name, total in totals.items()}
+        return Evaluation(scores | masks.scores(), means, detections)
 
     def _views(self, dataset: Dataset) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
         """Each image or tile, with its detections and its losses."""
         data, infer = self.config.data, self._inference(dataset.most_objects())
-        batches = loader.eval_batches(dataset, data, devices.round_up(self.config.eval.batch_size))
+        size = devices.round_up(self.config.eval.batch_size)
+        batches = loader.eval_batches(dataset, data, size, self.config.eval.pad_to)
         with loader.prefetched(batches, data.workers) as stream:
             for batch, views in stream:
                 results = infer(self.variables, self.step, batch.images, batch.sizes, batch.truth)

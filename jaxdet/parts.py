@@ -31,18 +31,22 @@ def as_tuple(value: Any) -> Any:
     return value if isinstance(value, tuple | list) else (value,) if value != "" else ()
 
 
-def _as_pairs(value: Any) -> Any:
+def _as_pairs(value: Any, example: str = "class names, as in a=b,c=d") -> Any:
     """From a dictionary, from pairs, or from `a=b` texts."""
     items = value.items() if isinstance(value, Mapping) else as_tuple(value)
     pairs = [[side.strip() for side in i.split("=")] if isinstance(i, str) else i for i in items]
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and all(pair) for pair in pairs):
-        raise ValueError("give pairs of class names, as in a=b,c=d")
+    if not all(isinstance(p, tuple | list) and len(p) == 2 and "" not in p for p in pairs):
+        raise ValueError(f"give pairs of {example}")
     return pairs
 
 
 OneOrMany = pydantic.BeforeValidator(as_tuple)
 Names = Annotated[tuple[str, ...], OneOrMany]
 Pairs = Annotated[tuple[tuple[str, str], ...], pydantic.BeforeValidator(_as_pairs)]
+Factors = Annotated[
+    tuple[tuple[str, NonNegative], ...],
+    pydantic.BeforeValidator(lambda v: _as_pairs(v, "a pattern and a factor, as in backbone=0.1")),
+]
 PathText = Annotated[
     str, pydantic.BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)
 ]

@@ -24,7 +24,8 @@ class Instances(struct.PyTreeNode):
         valid: bool `[n]`. False rows are padding, whatever else they hold.
         scores: float32 `[n]`, for detections.
         ignore: bool `[n]`. Regions that are neither object nor background: crowds, difficult ones.
-        masks: uint8 `[n, m, m]`, 0 to 255, each stretched over its own box.
+        masks: uint8 `[n, m, m]`, 0 to 255, each stretched over its own box. Predicted
+            ones are float32.
         areas: `[n]`. What COCO's size ranges go by, where that is not the area of the box.
     """
 
@@ -73,7 +74,7 @@ class Batch(struct.PyTreeNode):
     """What a step consumes.
 
     Attributes:
-        images: uint8 `[b, h, w, 3]`, RGB.
+        images: uint8 `[b, h, w, 3]`, RGB; float32 where `data.resample` asks for it.
         sizes: int32 `[b, 2]`. Each image's height and width, less padding below and to the right.
         truth: padded to `[b, n]`, in the pixels of `images`.
     """

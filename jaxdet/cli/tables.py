@@ -8,7 +8,7 @@ import rich.table
 
 from jaxdet import evaluation
 from jaxdet.data.tiles import tile_size
-from jaxdet.evaluation import coco
+from jaxdet.evaluation import coco, masks
 from jaxdet.inference import Model
 
 
@@ -45,15 +45,26 @@ def print_scores(scores: Mapping[str, float], model: Model, title: str, objects:
 
     console.print(title, style="bold")
     columns = []
-    for name in settings.protocols:
+    for name in model.protocols:
         protocol = evaluation.protocol(name, settings.voc_iou, limit)
         console.print(protocol.description)
-        columns += ["AP", "AP50"] if name == "coco" else [f"{protocol.prefix}AP"]
+        columns += {"coco": ["AP", "AP50"], "proposals": []}.get(name, [protocol.headline])
     tile = tile_size(model.config.data)
     per = f"tile of {tile} pixels" if tile else "image"
     console.print(f"NMS keeps at most {model.max_detections(objects)} detections per {per}")
-    if "coco" in settings.protocols:
-        for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
-            table(keys, {label: keys})
-    per_class = {name: [f"{column}/{name}" for column in columns] for name in model.class_names}
-    table(columns, per_class | {"(all)": columns})
+    kinds = (
+        {"": "", "mask ": masks.PREFIX} if "coco" in model.protocols else {"mask ": masks.PREFIX}
+    )
+    if not any(key.startswith(masks.PREFIX) for key in scores):
+        del kinds["mask "]
+    for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
+        if kinds:
+            table(keys, {kind + label: [p + key for key in keys] for kind, p in kinds.items()})
+    if "proposals" in model.protocols:
+        counts = [str(count) for count in coco.PROPOSAL_COUNTS]
+        rows = {"AR": "AR", "R50": "R50@"}.items()
+        table(counts, {row: [f"proposals/{key}{n}" for n in counts] for row, key in rows})
+    columns += ["mask/AP", "mask/AP50"] if "mask " in kinds else []
+    if columns:
+        per_class = {name: [f"{column}/{name}" for column in columns] for name in model.class_names}
+        table(columns, per_class | {"(all)": columns})

@@ -8,13 +8,12 @@ from collections.abc import Container, Mapping
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxdet.data import canvases
 from jaxdet.data.composing import group_of
 from jaxdet.data.dataset import Dataset, Oddities
 from jaxdet.data.files import is_image, names_in
-from jaxdet.data.geometry import Placement
 from jaxdet.data.layout import usual_name
 from jaxdet.data.soundness import SKIPPED
-from jaxdet.data.tiles import tile_size
 from jaxdet.errors import first_few
 from jaxdet.structs import Instances
 
@@ -100,11 +99,10 @@ def _alike(a: Dataset, b: Dataset, digests: Container[bytes]) -> list[str]:
 
 def placed_boxes(dataset: Dataset, data: ConfigDict) -> tuple[np.ndarray, np.ndarray]:
     """Each object on the network's canvas, unaugmented, and a number for its image or tile."""
-    objects, tile = dataset.objects.compress(~dataset.ignored), tile_size(data)
-    windows = np.minimum(dataset.sizes, tile) if tile else dataset.sizes
+    objects, windows = dataset.objects.compress(~dataset.ignored), canvases.windows(dataset, data)
     distinct, which = np.unique(windows, axis=0, return_inverse=True)
     unit = Instances.of([[0, 0, 0, 0], [1, 1, 1, 1]], [0, 0])
-    placements = (Placement.of((h, w), data.size, data.resize) for h, w in distinct.tolist())
+    placements = (canvases.placement((h, w), data) for h, w in distinct.tolist())
     zero, one = np.stack([p.place(unit).boxes for p in placements], 1)[:, which[objects["image"]]]
     sides = windows[objects["image"], ::-1]
     cells = (objects["box"][:, :2] + objects["box"][:, 2:]) / 2 // sides

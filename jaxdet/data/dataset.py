@@ -9,12 +9,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+import hotcoco
 import numpy as np
 
 from jaxdet.conventions import ANY_CLASS
 from jaxdet.data.files import Blob
 from jaxdet.data.images import Inspection, Size, read_annotated
-from jaxdet.data.masks import SIDE, Mask, over_box
+from jaxdet.data.masks import SIDE, Mask, Rle, as_rle, over_box
 from jaxdet.errors import UserError, first_few
 
 if TYPE_CHECKING:
@@ -181,6 +182,18 @@ class Dataset:
         wanted = [number for number in known_by if number >= 0]
         found = iter(record.masks(wanted, record.size) if record.masks and wanted else ())
         return (next(found) if number >= 0 else None for number in known_by)
+
+    def outlined_truth(self, index: int) -> tuple["Instances", list[Rle]]:
+        """What masks are scored against. An object that has none is an ignore region, its box."""
+        truth, masks, rows = self.truth(index), list(self.masks(index)), self.rows(index)
+        corners = rows["box"][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        rles = [
+            as_rle([box] if mask is None else mask, self.records[index].size)
+            for mask, box in zip(masks, corners, strict=True)
+        ]
+        areas = np.where(rows["area"] > 0, rows["area"], hotcoco.mask.area(rles))
+        ignore = truth.ignore | np.array([mask is None for mask in masks], bool)
+        return truth.replace(ignore=ignore, areas=areas), rles
 
     def example(self, index: int, masks: bool = True) -> Example:
         record, truth = self.records[index], self.truth(index)

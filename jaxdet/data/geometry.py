@@ -1,6 +1,7 @@
 """Cropping, warping and resizing an example, with its boxes and masks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import cv2
@@ -9,8 +10,10 @@ import numpy as np
 from jaxdet.data.dataset import Example
 from jaxdet.structs import Instances
 
-ResizeMode = Literal["stretch", "keep_aspect", "letterbox"]
+ResizeMode = Literal["stretch", "keep_aspect", "letterbox", "shorter_side"]
+Resample = Literal["opencv", "torchvision"]
 FILL = (124, 116, 104)  # ImageNet's mean colour.
+_EXACT_FILL = (123.675, 116.28, 103.53)
 
 
 def mean_color(image: np.ndarray) -> Sequence[float]:
@@ -112,18 +115,31 @@ class Placement(NamedTuple):
     resized: tuple[int, int]
     offset: tuple[int, int]
     canvas: tuple[int, int]
+    resample: Resample
 
     @classmethod
     def of(
-        cls, original: tuple[int, int], canvas: tuple[int, int], mode: ResizeMode
+        cls,
+        original: tuple[int, int],
+        canvas: tuple[int, int],
+        mode: ResizeMode,
+        resample: Resample = "opencv",
+        scale: float = 0.0,
     ) -> "Placement":
-        """`keep_aspect` pads below and to the right; `letterbox` pads both sides alike."""
+        """`letterbox` pads both sides alike, and the others below and to the right.
+
+        The image is as large as fits, unless it fits at the `scale` that is given.
+        """
         if mode == "stretch":
-            return cls(original, canvas, (0, 0), canvas)
-        scale = min(canvas[0] / original[0], canvas[1] / original[1])
-        height, width = (max(1, round(side * scale)) for side in original)
+            return cls(original, canvas, (0, 0), canvas, resample)
+        whole: Callable[[float], int] = math.floor if resample == "torchvision" else round
+        if not scale or any(whole(scale * original[i]) > canvas[i] for i in (0, 1)):
+            scale = min(canvas[0] / original[0], canvas[1] / original[1])
+        height, width = (max(1, whole(side * scale)) for side in original)
         offset = ((canvas[0] - height) // 2, (canvas[1] - width) // 2)
-        return cls(original, (height, width), offset if mode == "letterbox" else (0, 0), canvas)
+        return cls(
+            original, (height, width), offset if mode == "letterbox" else (0, 0), canvas, resample
+        )
 
     @property
     def size(self) -> tuple[int, int]:
@@ -135,6 +151,10 @@ class Placement(NamedTuple):
         return np.tile(scale[::-1], 2), np.tile(self.offset[::-1], 2)
 
     def place_image(self, image: np.ndarray) -> np.ndarray:
+        window = -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0]
+        if self.resample == "torchvision":  # Plain bilinear, and never rounded to whole levels.
+            image = cv2.resize(image.astype(np.float32), self.resized[::-1])
+            return _on_canvas(image, *window, _EXACT_FILL)
         # Bilinear sampling skips pixels past a factor of 2, so halve first.
         while image.shape[0] > 2 * self.resized[0] or image.shape[1] > 2 * self.resized[1]:
             half = [
@@ -142,10 +162,7 @@ class Placement(NamedTuple):
                 for have, want in zip(image.shape, self.resized, strict=False)
             ]
             image = cv2.resize(image, half[::-1])
-        image = cv2.resize(image, self.resized[::-1])
-        return _on_canvas(
-            image, -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0], FILL
-        )
+        return _on_canvas(cv2.resize(image, self.resized[::-1]), *window, FILL)
 
     def place(self, truth: Instances) -> Instances:
         scale, shift = self._affine()
@@ -154,6 +171,10 @@ class Placement(NamedTuple):
     def restore(self, found: Instances) -> Instances:
         """Detections on the canvas, in the image's own pixels and without padding."""
         scale, shift = self._affine()
-        boxes = ((found.boxes - shift) / scale).clip(0, np.tile(self.original[::-1], 2))
-        solid = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        return found.replace(boxes=boxes.astype(np.float32)).take(found.valid & solid)
+        whole = ((found.boxes - shift) / scale).astype(np.float32)
+        boxes = whole.clip(0, np.tile(np.array(self.original[::-1], np.float32), 2))
+        kept = found.valid & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        found = found.replace(boxes=boxes).take(kept)
+        if found.masks is None:
+            return found
+        return found.replace(masks=_cut_masks(found.masks, whole[kept], found.boxes))

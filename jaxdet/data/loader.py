@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdet.data import tiles
+from jaxdet.data import canvases, tiles
 from jaxdet.data.augment import pipeline
 from jaxdet.data.dataset import Dataset, Example
 from jaxdet.data.decoded import cached_reader
 from jaxdet.data.geometry import Placement, crop
-from jaxdet.data.sampling import Epoch
+from jaxdet.data.images import Size
+from jaxdet.data.sampling import Epoch, repeat_factors
 from jaxdet.structs import Batch
 
 
@@ -34,9 +35,9 @@ def padded_count(count: int, counts: np.ndarray) -> int:
     return most if count <= most else bucket
 
 
-def place(example: Example, data: ConfigDict) -> tuple[Batch, Placement]:
+def place(example: Example, data: ConfigDict, canvas: Size) -> tuple[Batch, Placement]:
     """One example on the network's canvas, as a batch without its batch axis."""
-    placement = Placement.of(example.image.shape[:2], data.size, data.resize)
+    placement = canvases.placement(example.image.shape[:2], data, canvas)
     truth = example.truth
     truth = truth.replace(
         ignore=truth.ignored(), masks=truth.masks if data.masks else None, areas=None
@@ -53,32 +54,48 @@ def collate(items: Sequence[Batch], rows: int, batch_size: int) -> Batch:
 
 
 def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batch]:
-    """An endless sequence whose item `k` is the batch of step `k`."""
+    """An endless sequence whose item `k` is the batch of step `k`.
+
+    Images that share a canvas have their own sequence, and take turns in proportion to its length.
+    """
     data, counts = config.data, dataset.box_counts()
     augment = pipeline(data.augment, dataset.class_names)
-    epoch, read = Epoch(dataset, data.repeat_threshold), cached_reader(dataset, data)
+    factors, read = repeat_factors(dataset, data.repeat_threshold), cached_reader(dataset, data)
+    whole = Epoch(factors)
     is_tiled, distinct = bool(tiles.tile_size(data)), np.unique(counts)
 
-    def prepare(slot: int, rng: np.random.Generator) -> tuple[Batch, int]:
+    def prepare(
+        epoch: Epoch, canvas: Size, slot: int, rng: np.random.Generator
+    ) -> tuple[Batch, int]:
         indices = [epoch.image(slot, rng)]
 
         def another() -> Example:
-            indices.append(epoch.image(int(rng.integers(len(epoch))), rng))
+            indices.append(whole.image(int(rng.integers(len(whole))), rng))
             return read(indices[-1])
 
         example = augment(read(indices[0]), rng, another)
         # The annotated count picks the padding, so a batch's shape is known without its pixels.
         # That of a large image says nothing about one tile.
         annotated = 0 if is_tiled else counts[indices].sum()
-        return place(example, data)[0], max(annotated, len(example.truth.labels))
+        return place(example, data, canvas)[0], max(annotated, len(example.truth.labels))
 
     def batch(pairs: Sequence[tuple[Batch, int]]) -> Batch:
         items, needed = zip(*pairs, strict=True)
         return collate(items, padded_count(max(needed), distinct), len(items))
 
-    order = grain.MapDataset.range(len(epoch)).seed(config.seed).shuffle().repeat()
-    order = order[: 2**50]  # Grain overflows on the length of an endless sequence batched in ones.
-    return order.random_map(prepare).batch(config.train.batch_size, batch_fn=batch)
+    streams, lengths = [], []
+    for canvas, members in canvases.grouped(canvases.windows(dataset, data), data).items():
+        own = np.zeros_like(factors)
+        own[members] = factors[members]
+        epoch = Epoch(own)
+        order = grain.MapDataset.range(len(epoch)).seed((config.seed + len(streams)) % 2**32)
+        # Grain overflows on the length of an endless sequence batched in ones.
+        examples = (
+            order.shuffle().repeat()[: 2**50].random_map(functools.partial(prepare, epoch, canvas))
+        )
+        streams.append(examples.batch(config.train.batch_size, batch_fn=batch))
+        lengths.append(len(epoch))
+    return grain.MapDataset.mix(streams, lengths) if len(streams) > 1 else streams[0]
 
 
 class View(NamedTuple):
@@ -90,9 +107,9 @@ class View(NamedTuple):
 
 
 def eval_batches(
-    dataset: Dataset, data: ConfigDict, batch_size: int
+    dataset: Dataset, data: ConfigDict, batch_size: int, pad_to: int = 0
 ) -> grain.MapDataset[tuple[Batch, Sequence[View]]]:
-    """Every image once, in order: whole, or tile by tile. Only rows with a view are real."""
+    """Every image once, canvas by canvas: whole, or tile by tile. Rows with no view are filler."""
     distinct, size = np.unique(dataset.box_counts()), tiles.tile_size(data)
     pieces = [
         (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, size)
@@ -100,15 +117,15 @@ def eval_batches(
     # An image's tiles follow one another, so it is decoded once.
     recent, lock = functools.lru_cache(maxsize=2)(dataset.example), threading.Lock()
 
-    def prepare(piece: tuple[int, tiles.Tile]) -> tuple[Batch, View]:
-        index, tile = piece
+    def prepare(canvas: Size, number: int) -> tuple[Batch, View]:
+        index, tile = pieces[number]
         if size:
             with lock:
                 example = recent(index, data.masks)
             example = crop(example, *tile.window, min_visible=0.5)
         else:
             example = dataset.example(index, data.masks)
-        item, placement = place(example, data)
+        item, placement = place(example, data, canvas)
         return item, View(index, tile, placement)
 
     def batch(pairs: Sequence[tuple[Batch, View]]) -> tuple[Batch, Sequence[View]]:
@@ -116,7 +133,15 @@ def eval_batches(
         rows = padded_count(max(len(item.truth.labels) for item in items), distinct)
         return collate(items, rows, batch_size), views
 
-    return grain.MapDataset.source(pieces).map(prepare).batch(batch_size, batch_fn=batch)
+    groups = canvases.grouped([tile.window[:1:-1] for _, tile in pieces], data, pad_to)
+    return grain.MapDataset.concatenate(
+        [
+            grain.MapDataset.source(members.tolist())
+            .map(functools.partial(prepare, canvas))
+            .batch(batch_size, batch_fn=batch)
+            for canvas, members in groups.items()
+        ]
+    )
 
 
 @contextlib.contextmanager

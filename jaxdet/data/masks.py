@@ -20,11 +20,15 @@ def as_bitmap(mask: Mask | None, size: Size) -> np.ndarray:
         return mask
     if not mask:
         return np.zeros(size, np.uint8)
+    return hotcoco.mask.decode(as_rle(mask, size))
+
+
+def as_rle(mask: Mask, size: Size) -> Rle:
     if isinstance(mask, list):
         # Drawing takes time and memory in proportion to the outline, even outside the image.
         outlines = [points.clip(-max(size), 2 * max(size)).ravel().tolist() for points in mask]
-        mask = hotcoco.mask.merge(hotcoco.mask.frPyObjects(outlines, *size))
-    return hotcoco.mask.decode(mask)
+        return hotcoco.mask.merge(hotcoco.mask.frPyObjects(outlines, *size))
+    return hotcoco.mask.encode(mask) if isinstance(mask, np.ndarray) else mask
 
 
 def as_segmentation(mask: Mask, size: Size, crowd: bool) -> list[list[float]] | Rle:

@@ -21,9 +21,10 @@ class Epoch:
     So every epoch has the same length, and a step's images follow from its number.
     """
 
-    def __init__(self, dataset: Dataset, threshold: float) -> None:
-        fractions, wholes = np.modf(repeat_factors(dataset, threshold))
-        self._certain = np.repeat(np.arange(len(dataset)), wholes.astype(int))
+    def __init__(self, factors: np.ndarray) -> None:
+        """An image whose factor is 0 never comes."""
+        fractions, wholes = np.modf(factors)
+        self._certain = np.repeat(np.arange(len(factors)), wholes.astype(int))
         self._edges = fractions.cumsum()
         self._shared = round(self._edges[-1])
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from ml_collections import ConfigDict
 
 from jaxdet.errors import UserError, suggest
+from jaxdet.nets.freezing import with_frozen_norms
 from jaxdet.parts import import_named, is_import_path
 from jaxdet.structs import Detector
 
@@ -35,4 +36,4 @@ def find(name: str) -> ModuleType:
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
-    return find(config.model.name).build(config, num_classes)
+    return with_frozen_norms(find(config.model.name).build(config, num_classes), config.train)

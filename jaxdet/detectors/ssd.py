@@ -5,29 +5,33 @@ A backbone and a neck make feature maps; a head predicts a box and classes for e
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from jaxdet import ops
 from jaxdet.conventions import detection_limit
-from jaxdet.nets.backbones import BACKBONES, FeatureMap
+from jaxdet.nets.backbones import BACKBONES
+from jaxdet.nets.features import anchor_grids, feature_maps
 from jaxdet.nets.heads import HEADS, Branch
 from jaxdet.nets.layers import Style
 from jaxdet.nets.necks import NECKS
 from jaxdet.ops.anchors import ANCHORS
-from jaxdet.ops.losses import BOX_LOSSES, CLASS_LOSSES
+from jaxdet.ops.losses import BOX_LOSSES, CLASS_LOSSES, box_losses
 from jaxdet.ops.matching import MATCHERS
+from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Fraction, Natural, NonNegative, Positive, Settings
 from jaxdet.structs import Detector, Instances, Scalars, Variables
+
+__all__ = ["ModelSettings", "anchor_grids", "build"]
 
 
 class MiningSettings(Settings):
@@ -35,13 +39,11 @@ class MiningSettings(Settings):
     min_negatives: Natural = 3  # In each image, so that one with no objects still teaches.
 
 
-class NMSSettings(Settings):
-    iou_threshold: Fraction = 0.5
-    score_threshold: Fraction = 0.01
-    max_detections: Natural = 0  # 0: 100, or more where the data has more objects in an image.
-    max_per_class: Natural = 0  # 0: no limit but `max_detections`.
-    class_agnostic: bool = False
-    soft_sigma: NonNegative = 0.0  # Above 0: soft NMS.
+class TopKSettings(Settings):
+    """The candidates that enter NMS. 0: all."""
+
+    per_map: Natural = 0  # Pairs of an anchor and a class.
+    per_class: Natural = 0
 
 
 class ModelSettings(Settings):
@@ -60,34 +62,18 @@ class ModelSettings(Settings):
     box_loss: Annotated[Any, BOX_LOSSES.check] = "smooth_l1"
     box_weight: NonNegative = 1.0
     mining: MiningSettings = MiningSettings()
+    # Losses are divided by the positives of the whole batch, or by each image's own.
+    normalize: Literal["batch", "image"] = "batch"
+    top_k: TopKSettings = TopKSettings()
     nms: NMSSettings = NMSSettings()
     vote_iou: Fraction = 0.0  # Above 0: box voting after NMS, among boxes that overlap so much.
 
 
-class Outputs(NamedTuple):
+class Outputs(struct.PyTreeNode):
     codes: Float[Array, "b n 4"]
     logits: Float[Array, "b n c"]  # Under a softmax, a column for the background comes first.
     anchors: Float[Array, "b n 4"]
-
-
-def _feature_maps(model: ConfigDict, images: Array, train: bool) -> Sequence[FeatureMap]:
-    """Called inside a module, which then owns the backbone and the neck."""
-    style = Style(**model.style)
-    maps = BACKBONES.bind(model.backbone)(style, name="backbone")(images, model.features, train)
-    return NECKS.bind(model.neck)(style, name="neck")(maps, train)
-
-
-def anchor_grids(config: ConfigDict) -> tuple[list[tuple[int, int]], list[int]]:
-    """The rows and columns, and the stride, of each map that `model.anchors` covers."""
-    found: list[FeatureMap] = []
-
-    class Probe(nn.Module):
-        @nn.compact
-        def __call__(self) -> None:
-            found.extend(_feature_maps(config.model, jnp.zeros((1, *config.data.size, 3)), False))
-
-    jax.eval_shape(Probe().init, jax.random.key(0))
-    return [(m.values.shape[1], m.values.shape[2]) for m in found], [m.stride for m in found]
+    per_map: tuple[int, ...] = struct.field(pytree_node=False)  # The anchors of each.
 
 
 class Network(nn.Module):
@@ -97,7 +83,7 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Outputs:
         model, style = self.model, Style(**self.model.style)
-        maps = _feature_maps(model, images, train)
+        maps, _ = feature_maps(model, images, train)
         grids, strides = [m.values.shape[1:3] for m in maps], [m.stride for m in maps]
         anchors = ANCHORS.bind(model.anchors)(grids, strides, images.shape[1:3])
         per_cell = [level.shape[2] for level in anchors]
@@ -106,7 +92,8 @@ class Network(nn.Module):
         )
         codes, logits = head([m.values for m in maps], train)
         flat = np.concatenate([level.reshape(-1, 4) for level in anchors])
-        return Outputs(codes, logits, jnp.broadcast_to(flat, codes.shape))
+        per_map = tuple(level.size // 4 for level in anchors)
+        return Outputs(codes, logits, jnp.broadcast_to(flat, codes.shape), per_map)
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
@@ -135,13 +122,9 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         boxes = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
         fit = lax.stop_gradient(ops.iou(boxes, targets.boxes))
 
-        box_loss = BOX_LOSSES.bind(model.box_loss)
-        if model.box_loss.name == "smooth_l1":
-            box_losses = box_loss(
-                outputs.codes, ops.encode_boxes(targets.boxes, outputs.anchors, model.box_scales)
-            )
-        else:
-            box_losses = box_loss(boxes, targets.boxes)
+        errors = box_losses(
+            model.box_loss, outputs.codes, outputs.anchors, targets.boxes, model.box_scales
+        )
 
         wanted = jax.nn.one_hot(targets.labels, num_classes)
         if model.class_targets == "iou":
@@ -156,9 +139,15 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
 
         positives = targets.box_weights.sum()
         divisor = jnp.maximum(positives, 1)
+
+        def mean(losses: Float[Array, "b n"]) -> Array:
+            if model.normalize == "batch":
+                return losses.sum() / divisor
+            return (losses.sum(1) / jnp.maximum(targets.box_weights.sum(1), 1)).mean()
+
         terms = {
-            "class": class_losses.sum() / divisor,
-            "box": model.box_weight * (box_losses * targets.box_weights).sum() / divisor,
+            "class": mean(class_losses),
+            "box": model.box_weight * mean(errors * targets.box_weights),
         }
         metrics = {
             "positives": positives / len(boxes),
@@ -173,6 +162,11 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         scores = (
             jax.nn.softmax(outputs.logits)[:, 1:] if softmax else jax.nn.sigmoid(outputs.logits)
         )
+        if k := model.top_k.per_map:
+            parts = jnp.split(scores, np.cumsum(outputs.per_map[:-1], dtype=int))
+            scores = jnp.concatenate([ops.keep_top_k(x.ravel(), k).reshape(x.shape) for x in parts])
+        if k := model.top_k.per_class:
+            scores = ops.keep_top_k(scores.T, k).T
         scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
         found = ops.multiclass_nms(boxes, scores, **nms)
         return ops.vote_boxes(found, boxes, scores, model.vote_iou) if model.vote_iou else found

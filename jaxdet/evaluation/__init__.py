@@ -7,17 +7,22 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxdet.conventions import ANY_CLASS, detection_limit
-from jaxdet.evaluation.coco import coco_scores
+from jaxdet.evaluation.coco import coco_scores, proposal_scores
 from jaxdet.evaluation.voc import voc_scores
 from jaxdet.structs import Instances
 
-ProtocolName = Literal["coco", "voc", "voc07", "voc_weighted"]
+ProtocolName = Literal["coco", "voc", "voc07", "voc_weighted", "proposals"]
 
 
 class Protocol(NamedTuple):
-    prefix: str  # Of its keys. Its headline figure is `AP` behind this.
+    prefix: str  # Of its keys.
     description: str
     score: Callable[..., dict[str, float]]
+    figure: str = "AP"  # That by which one checkpoint is better than another.
+
+    @property
+    def headline(self) -> str:
+        return self.prefix + self.figure
 
 
 def protocol(name: ProtocolName, voc_iou: float = 0.5, limit: int = 100) -> Protocol:
@@ -27,6 +32,12 @@ def protocol(name: ProtocolName, voc_iou: float = 0.5, limit: int = 100) -> Prot
             "image and class; difficult objects count as crowds"
         )
         return Protocol("", description, functools.partial(coco_scores, limit=limit))
+    if name == "proposals":
+        description = (
+            "Proposals: the share of objects, of any class, that an image's best boxes find; "
+            "AR over IoU 0.50 to 0.95, and R50 at 0.50"
+        )
+        return Protocol("proposals/", description, proposal_scores, "AR100")
     how = {
         "voc": "mean over classes of the area under the precision curve",
         "voc07": "mean over classes of the precision at 11 recall points",

@@ -9,6 +9,8 @@ import numpy as np
 from jaxdet.evaluation.crowded import pieces
 from jaxdet.structs import Instances
 
+PROPOSAL_COUNTS = (10, 100, 300, 1000)
+
 
 def figures(limit: int = 100) -> tuple[list[str], list[str]]:
     """The keys of precision and of recall. A raised limit adds the recall at that limit."""
@@ -59,12 +61,39 @@ def _best(found: Instances, limit: int) -> Instances:
     return found.take(order[ranks < limit])
 
 
+def proposal_scores(
+    truths: Sequence[Instances], detections: Sequence[Instances], class_names: Sequence[str]
+) -> dict[str, float]:
+    """Recall of objects of any class, by so many boxes an image: over COCO's IoUs, and at 0.5."""
+    truths, detections = (
+        [rows.replace(labels=np.zeros_like(rows.labels)) for rows in images]
+        for images in (truths, detections)
+    )
+    _, recall, _ = _curves(truths, detections, class_names, list(PROPOSAL_COUNTS))
+    return {
+        f"{name}{count}": float(cell[..., 0, place].mean())
+        for name, cell in {"AR": recall, "R50@": recall[0]}.items()
+        for place, count in enumerate(PROPOSAL_COUNTS)
+    }
+
+
 def _scores(
     truths: Sequence[Instances],
     detections: Sequence[Instances],
     class_names: Sequence[str],
     limits: list[int],
 ) -> dict[str, float]:
+    precision, recall, names = _curves(truths, detections, class_names, limits)
+    return summary(precision[..., -1], recall, limits, names)
+
+
+def _curves(
+    truths: Sequence[Instances],
+    detections: Sequence[Instances],
+    class_names: Sequence[str],
+    limits: list[int],
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Precision and recall, and the classes that they cover."""
     ids, boxes, categories = _columns(truths)
     present = np.unique(categories).tolist()  # Every class costs memory, and only these score.
     annotated = hotcoco.COCO.from_arrays(
@@ -84,13 +113,19 @@ def _scores(
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
-    # Axes: IoU threshold, (recall point,) class, size range, detection limit. -1 is undefined.
     precision, recall = (np.asarray(evaluation.eval[key]) for key in ("precision", "recall"))
-    overall, sizes = precision[..., 0, -1], dict(s=1, m=2, l=3)
+    return precision, recall, [class_names[id - 1] for id in present]
+
+
+def summary(
+    precision: np.ndarray, recall: np.ndarray, limits: Sequence[int], class_names: Sequence[str]
+) -> dict[str, float]:
+    """From `[IoU, recall point, class, size]` and `[IoU, class, size, limit]`. -1 is undefined."""
+    overall, sizes = precision[..., 0], dict(s=1, m=2, l=3)
     cells = {"AP": overall, "AP50": overall[0], "AP75": overall[5]}
-    cells |= {f"AP{name}": precision[..., size, -1] for name, size in sizes.items()}
+    cells |= {f"AP{name}": precision[..., size] for name, size in sizes.items()}
     cells |= {f"AR{limit}": recall[..., 0, place] for place, limit in enumerate(limits)}
     cells |= {f"AR{name}": recall[..., size, -1] for name, size in sizes.items()}
-    for place, name in enumerate(class_names[id - 1] for id in present):
+    for place, name in enumerate(class_names):
         cells |= {f"AP/{name}": overall[..., place], f"AP50/{name}": overall[0, :, place]}
     return {key: float(c[c > -1].mean()) for key, c in cells.items() if (c > -1).any()}

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxdet.parts import Decay, Positive
+from jaxdet.errors import UserError
+from jaxdet.parts import Decay, NonNegative
 
 Image = Float[Array, "b h w c"]
 Activation = Callable[[Array], Array]
@@ -37,8 +38,9 @@ class Style:
     dtype: Literal["float32", "bfloat16"] = "float32"  # Of activations. Weights stay float32.
     padding: Literal["symmetric", "same"] = "symmetric"  # PyTorch's rule, or TensorFlow's.
     norm_momentum: Decay = 0.9
-    norm_epsilon: Positive = 1e-5
+    norm_epsilon: NonNegative = 1e-5
     tuned: bool = True  # False: plain XLA operations on a CPU too.
+    remat: bool = False  # True: the backward pass recomputes each stage of the backbone.
 
 
 class Window(NamedTuple):
@@ -335,6 +337,11 @@ class BatchNorm(nn.Module):
         if not train:
             factor = scale * lax.rsqrt(variance.value + style.norm_epsilon)
             return ((x - mean.value) * factor + bias).astype(x.dtype)
+        if not style.norm_epsilon:  # A channel that is constant in some batch would be 0 / 0.
+            raise UserError(
+                "A batch norm that learns needs model.style.norm_epsilon above 0. Set it to 1e-5, "
+                "or leave train.frozen_norm on."
+            )
         y, *batch = normalize(x, scale, bias, style)
         for running, value in zip((mean, variance), batch, strict=True):
             running.value = style.norm_momentum * running.value + (1 - style.norm_momentum) * value

@@ -12,6 +12,13 @@ from jaxdet.nets.layers import ACTIVATIONS, ActivationName, Conv, ConvBlock, Sty
 from jaxdet.parts import Count, Natural, Parts
 
 
+class NoNeck(nn.Module):
+    style: Style
+
+    def __call__(self, maps: list[FeatureMap], train: bool) -> list[FeatureMap]:
+        return maps
+
+
 class ExtraLayers(nn.Module):
     """SSD's added stages (Liu et al., 2016): a 1x1 to half the width, then a strided 3x3."""
 
@@ -55,6 +62,7 @@ class FPN(nn.Module):
     channels: Count = 256
     extra_levels: Natural = 2
     smooth: Literal[0, 1, 3] = 3  # The size of the convolution on each merged map. 0: none.
+    extra: Literal["conv", "subsample"] = "conv"  # How an extra level halves the one below it.
 
     @nn.compact
     def __call__(self, maps: list[FeatureMap], train: bool) -> list[FeatureMap]:
@@ -68,8 +76,12 @@ class FPN(nn.Module):
             x = conv(self.smooth, name=f"smooth{i}")(merged) if self.smooth else merged
             pyramid.insert(0, FeatureMap(x, source.stride))
         for i in range(self.extra_levels):
-            x = nn.relu(pyramid[-1].values) if i else pyramid[-1].values
-            pyramid.append(FeatureMap(conv(3, 2, name=f"extra{i}")(x), 2 * pyramid[-1].stride))
+            x = pyramid[-1].values
+            if self.extra == "conv":
+                x = conv(3, 2, name=f"extra{i}")(nn.relu(x) if i else x)
+            else:
+                x = x[:, ::2, ::2]
+            pyramid.append(FeatureMap(x, 2 * pyramid[-1].stride))
         return pyramid
 
 
@@ -98,4 +110,4 @@ class FPNLite(nn.Module):
         return pyramid
 
 
-NECKS = Parts(extra_layers=ExtraLayers, fpn=FPN, fpn_lite=FPNLite)
+NECKS = Parts(none=NoNeck, extra_layers=ExtraLayers, fpn=FPN, fpn_lite=FPNLite)

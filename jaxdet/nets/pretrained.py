@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from jaxdet.errors import UserError, first_few
 from jaxdet.nets.backbones import Backbone
+from jaxdet.nets.backbones.vgg import VGG16
 from jaxdet.structs import Variables
 
 _TIMM_LEAVES = {
@@ -31,9 +32,11 @@ def load_backbone(backbone: Backbone, variables: Variables, source: str) -> Vari
     """
     weights, card = _locate(source)
     try:
-        arrays = _thin_vgg_classifier(safetensors.numpy.load_file(weights))
+        arrays = safetensors.numpy.load_file(weights)
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"init.backbone: {weights} is not a safetensors file: {error}") from error
+    if isinstance(backbone, VGG16) and backbone.thinned:
+        arrays = _thin_vgg_classifier(arrays)
 
     flat, misfits = traverse_util.flatten_dict(variables), []
     for path, ours in flat.items():

@@ -6,14 +6,17 @@ and gives an array `[rows, columns, shapes, 4]` per map. An aspect ratio is widt
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
+import pydantic
 
 from jaxdet.errors import UserError
 from jaxdet.parts import Count, NonNegative, Parts, Positive, Positives
 
 Size = tuple[int, int]
 Pair = tuple[float, float]  # Height, then width; or y, then x.
+PerMap = Annotated[tuple[Positives, ...], pydantic.Field(min_length=1)]
 
 
 def _tile(grid: Size, stride: Pair, offset: Pair, base: Pair, shapes: Sequence[Pair]) -> np.ndarray:
@@ -83,6 +86,7 @@ def ssd_anchors(
     base_size: tuple[Positive, Positive] = (1.0, 1.0),
     steps: tuple[tuple[Positive, Positive], ...] = (),  # Per map. Empty: spread over the image.
     offsets: tuple[Pair, ...] = (),  # Per map. Empty: half a step.
+    clip: bool = False,  # True: no side is longer than the base, as in torchvision.
 ) -> list[np.ndarray]:
     """SSD's default boxes (Liu et al., 2016, section 2.2)."""
     ratios: Sequence = (
@@ -100,10 +104,34 @@ def ssd_anchors(
             shapes.append((math.sqrt(ladder[i] * ladder[i + 1]), between_ratio))
         if reduce_lowest and i == 0:
             shapes = [(0.1, 1.0), (ladder[0], 2.0), (ladder[0], 0.5)]
+        if clip:
+            sides = [(min(s * ratio**0.5, 1), min(s / ratio**0.5, 1)) for s, ratio in shapes]
+            shapes = [(math.sqrt(w * h), w / h) for w, h in sides]
         step = steps[i] if steps else (image_size[0] / grid[0], image_size[1] / grid[1])
         offset = offsets[i] if offsets else (step[0] / 2, step[1] / 2)
         anchors.append(_tile(grid, step, offset, base, shapes))
     return anchors
 
 
-ANCHORS = Parts(grid=grid_anchors, multiscale=multiscale_anchors, ssd=ssd_anchors)
+def rounded_anchors(
+    grids: Sequence[Size],
+    strides: Sequence[int],
+    image_size: Size,
+    *,
+    sizes: PerMap = ((32,), (64,), (128,), (256,), (512,)),  # In pixels.
+    aspect_ratios: Positives = (2.0, 1.0, 0.5),
+) -> list[np.ndarray]:
+    """torchvision's anchors: on whole pixels, around cell corners `image // grid` pixels apart."""
+    _one_per_map("sizes", sizes, grids)
+    anchors = []
+    for grid, own in zip(grids, sizes, strict=True):
+        step = image_size[0] // grid[0], image_size[1] // grid[1]
+        shapes = [(size, ratio) for ratio in aspect_ratios for size in own]
+        cell = _tile((1, 1), step, (0, 0), (1, 1), shapes).round()
+        anchors.append(cell + _tile(grid, step, (0, 0), (0, 0), shapes))
+    return anchors
+
+
+ANCHORS = Parts(
+    grid=grid_anchors, multiscale=multiscale_anchors, ssd=ssd_anchors, rounded=rounded_anchors
+)

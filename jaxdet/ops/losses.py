@@ -1,11 +1,15 @@
 """Losses. Each sums over the last axis alone, so that callers can weigh and mine the rows."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
 from jaxdet.ops.boxes import Boxes, IoUKind, iou
+from jaxdet.ops.coders import Scales, decode_boxes, encode_boxes
 from jaxdet.parts import Fraction, NonNegative, Parts, Positive
 
 Rows = Float[Array, "... k"]
@@ -59,3 +63,13 @@ BOX_LOSSES = Parts(smooth_l1=smooth_l1_loss, iou=iou_loss)
 CLASS_LOSSES = Parts(
     softmax=softmax_loss, sigmoid=sigmoid_loss, focal=focal_loss, quality_focal=quality_focal_loss
 )
+
+
+def box_losses(
+    section: Mapping[str, Any], codes: Rows, anchors: Boxes, targets: Boxes, scales: Scales
+) -> Losses:
+    """By the box loss that a config names. `smooth_l1` compares codes, and all others boxes."""
+    loss = BOX_LOSSES.bind(section)
+    if section["name"] == "smooth_l1":
+        return loss(codes, encode_boxes(targets, anchors, scales))
+    return loss(decode_boxes(codes, anchors, scales), targets)

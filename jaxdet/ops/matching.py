@@ -5,7 +5,7 @@ at once. Padding never matches, and no row is forced on an anchor that it does n
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -26,6 +26,7 @@ class Best(NamedTuple):
 
     of_anchor: Float[Array, "n"]  # -inf where no row is valid.
     row: Int[Array, "n"]
+    is_peak: Bool[Array, "n"]  # Whether some row that touches this anchor has no better one.
     of_row: Float[Array, "g"]
     anchor: Int[Array, "g"]
 
@@ -42,13 +43,16 @@ def best_pairs(
     chunks = jnp.pad(truth, [(0, spare), (0, 0)]).reshape(-1, chunk, truth.shape[1])
     valid = jnp.pad(valid, (0, spare)).reshape(-1, chunk)
 
-    def visit(so_far: tuple[Array, Array], rows: tuple[Array, ...]) -> tuple[tuple, tuple]:
-        (best, row), (boxes, real, first) = so_far, rows
+    def visit(so_far: tuple[Array, ...], rows: tuple[Array, ...]) -> tuple[tuple, tuple]:
+        (best, row, is_peak), (boxes, real, first) = so_far, rows
         values = jnp.where(real[:, None], similarity(boxes, anchors), -jnp.inf)
         row = jnp.where(values.max(0) > best, first + values.argmax(0), row)
-        return (jnp.maximum(best, values.max(0)), row), (values.max(1), values.argmax(1))
+        # Not equality: XLA may compute the two sides apart, and round them differently.
+        is_peak |= ((values > 0) & (values >= (1 - 3e-7) * values.max(1, keepdims=True))).any(0)
+        return (jnp.maximum(best, values.max(0)), row, is_peak), (values.max(1), values.argmax(1))
 
-    start = jnp.full(len(anchors), -jnp.inf), jnp.zeros(len(anchors), jnp.int32)
+    blank = jnp.zeros(len(anchors), jnp.int32)
+    start = jnp.full(len(anchors), -jnp.inf), blank, blank.astype(bool)
     by_anchor, by_row = lax.scan(visit, start, (chunks, valid, chunk * jnp.arange(len(chunks))))
     return Best(*by_anchor, *(values.ravel()[:count] for values in by_row))
 
@@ -62,11 +66,12 @@ def argmax_match(
     positive: Fraction = 0.5,
     negative: Fraction = 0.5,
     ignore_between: bool = True,  # False swaps the labels of the two lower bands.
-    force: bool = True,
+    force: bool | Literal["ties"] = True,
 ) -> Int[Array, "n"]:
     """Each anchor takes its best row at `positive` or above, and is negative below `negative`.
 
     `force` then gives each row its best anchor; of several rows that want one, the first has it.
+    With `ties`, Faster R-CNN's rule, all of a row's best anchors take their own best rows.
     """
     best = best_pairs(truth, anchors, valid, similarity)
     below, between = (NEGATIVE, IGNORED) if ignore_between else (IGNORED, NEGATIVE)
@@ -75,6 +80,8 @@ def argmax_match(
     match = jnp.where(jnp.any(valid), match, NEGATIVE)
     if not force:
         return match
+    if force == "ties":
+        return jnp.where(best.is_peak, best.row, match)
     nobody = len(truth)
     claims = jnp.where(best.of_row > 0, jnp.arange(nobody), nobody)
     forced = jnp.full(len(anchors), nobody).at[best.anchor].min(claims)

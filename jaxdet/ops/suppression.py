@@ -12,9 +12,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet.ops.boxes import area, clip, iou, pairwise_iou
+from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 from jaxdet.structs import Instances
 
 _TILE = 256
+
+
+class NMSSettings(Settings):
+    """A config's `model.nms`, for `multiclass_nms`."""
+
+    iou_threshold: Fraction = 0.5
+    score_threshold: Fraction = 0.01
+    max_detections: Natural = 0  # 0: 100, or more where the data has more objects in an image.
+    max_per_class: Natural = 0  # 0: no limit but `max_detections`.
+    class_agnostic: bool = False
+    soft_sigma: NonNegative = 0.0  # Above 0: soft NMS.
 
 
 @functools.partial(jax.jit, static_argnames="max_output")
@@ -167,6 +179,12 @@ def multiclass_nms(
     found = found if window is None else clip(found, window)
     labels = best_class[index] if class_agnostic else labels
     return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)
+
+
+def keep_top_k(scores: Float[Array, "... n"], k: int) -> Float[Array, "... n"]:
+    """All but the `k` highest of each row become 0."""
+    values, places = lax.top_k(scores, min(k, scores.shape[-1]))
+    return jnp.put_along_axis(jnp.zeros_like(scores), places, values, -1, inplace=False)
 
 
 def vote_boxes(

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import traverse_util
 from ml_collections import ConfigDict
 from orbax.checkpoint import checkpoint_managers as policies
 
@@ -118,7 +117,3 @@ def read_variables(
         if averaged and "average" not in stored.keys():  # noqa: SIM118  (It is not a dictionary.)
             raise UserError(f"train.ema: {workdir.path} was trained without a moving average.")
         return step, _restore(manager, step, {item: stored[item].tree})[item]
-
-
-def shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
-    return {name: x.shape for name, x in traverse_util.flatten_dict(variables, sep="/").items()}

@@ -3,30 +3,39 @@
 import contextlib
 import logging
 import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, evaluation
-from jaxdet.data import audit, loader
+from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
-from jaxdet.structs import Scalars
+from jaxdet.nets.freezing import frozen_paths
+from jaxdet.structs import Instances, Scalars
 from jaxdet.training import checkpoints, start
 from jaxdet.training.journal import Journal
 from jaxdet.training.progress import Progress
 from jaxdet.training.step import make_step
 from jaxdet.training.workdir import Workdir
+from jaxdet.transfer import Weights
 from jaxdet.viz.drawing import DRAWN_SCORE, draw
 
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: Workdir) -> None:
-    """Train to `train.steps`, from the workdir's latest checkpoint if it has one."""
+def train(
+    config: ConfigDict, workdir: Workdir, read_weights: Callable[[ConfigDict], Weights]
+) -> None:
+    """Train to `train.steps`, from the workdir's latest checkpoint if it has one.
+
+    `read_weights` opens `init.checkpoint`, which only a run at step 0 needs.
+    """
     workdir.check_usable()
     splits = Splits(config)
     dataset = splits.for_training()
@@ -48,7 +57,8 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         log.info("Resuming at step %d.", done)
         state = start.resumed_state(config, detector, workdir, done)
     else:
-        state = start.placed(config, start.initial_variables(config, detector))
+        weights = read_weights(config) if config.init.checkpoint else None
+        state = start.placed(config, start.initial_variables(config, detector, weights))
     train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
     model = Model(config, state.for_inference)
     train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
@@ -83,7 +93,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
                 figures = _evaluate(model, name, split, journal, progress)
                 rows[name] = figures | rows.get(name, {})
                 if score is None and config.eval.keep_best:
-                    score = figures[evaluation.protocol(config.eval.protocols[0]).prefix + "AP"]
+                    score = figures[evaluation.protocol(model.protocols[0]).headline]
             journal.scalars(step, rows)
             if saving:
                 checkpoints.save(manager, step, state, score)
@@ -96,12 +106,19 @@ def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> Non
         log.warning("%s", remark)
     if (most := config.data.max_objects) > 100:
         log.info("Images hold up to %d objects. NMS keeps %d.", most, model.max_detections())
-    parameters = sum(x.size for x in jax.tree.leaves(model.variables["params"]))
-    (height, width), train = config.data.size, config.train
+    frozen = frozen_paths(config.train, model.variables)
+    sizes = {
+        path: x.size for path, x in flatten_dict({"params": model.variables["params"]}).items()
+    }
+    if held := sum(sizes.pop(path, 0) for path in frozen):
+        log.info(f"{held:,} parameters are frozen.")
+    parameters = sum(sizes.values())
+    train, windows = config.train, canvases.windows(dataset, config.data)
+    shapes = ", ".join(f"{w}x{h}" for h, w in canvases.grouped(windows, config.data))
     log.info(
         f"Training {parameters:,} parameters on {len(dataset)} images of "
         f"{len(dataset.class_names)} classes: {train.steps} steps of {train.batch_size} images "
-        f"at {width}x{height}, on {jax.device_count()} {jax.default_backend()} device(s)."
+        f"at {shapes}, on {jax.device_count()} {jax.default_backend()} device(s)."
     )
 
 
@@ -121,21 +138,17 @@ def _mean(recent: list[Scalars], step: int) -> dict[str, float]:
 def _evaluate(
     model: Model, name: str, split: Dataset, journal: Journal, progress: Progress
 ) -> dict[str, float]:
-    scores, losses, detections = model.evaluate(split)
-    pictures = [
-        draw(
-            split.records[i].pixels(),
-            found.take(found.scores >= DRAWN_SCORE),
-            model.class_names,
-            sides=(480, 960),
-        )
-        for i, found in enumerate(detections[: model.config.eval.drawn])
-    ]
-    journal.pictures(model.step, name, pictures)
-    headlines = {
-        "AP50",
-        *(evaluation.protocol(p).prefix + "AP" for p in model.config.eval.protocols),
-    }
+    pictures = {}
+
+    def picture(index: int, found: Instances) -> None:
+        if index < model.config.eval.drawn:
+            image, found = split.records[index].pixels(), found.take(found.scores >= DRAWN_SCORE)
+            pictures[index] = draw(image, found, model.class_names, sides=(480, 960))
+
+    scores, losses, _ = model.evaluate(split, picture)
+    journal.pictures(model.step, name, [pictures[index] for index in sorted(pictures)])
+    headlines = {"AP50", "mask/AP", "mask/AP50"}
+    headlines |= {evaluation.protocol(protocol).headline for protocol in model.protocols}
     summary = "  ".join(f"{key} {value:.3f}" for key, value in scores.items() if key in headlines)
     progress.say(f"step {model.step}  {name}: {summary}  loss {losses['loss']:.3f}")
     return losses | scores

@@ -1,11 +1,15 @@
 """Optimisers and learning-rate schedules, from optax."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 from ml_collections import ConfigDict
+
+from jaxdet.nets.freezing import Path, check_patterns, matches
 
 
 def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
@@ -51,6 +55,22 @@ def _muon(momentum: float, square_decay: float, epsilon: float) -> optax.Gradien
     )
 
 
+def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformation:
+    """It comes last, so that a factor scales the decay too, as a lower rate would."""
+
+    def scaled(updates: Any, _: Any) -> Any:
+        flat = traverse_util.flatten_dict(updates)
+        check_patterns("optimizer.multipliers", (pattern for pattern, _ in factors), flat)
+
+        def one(path: Path, update: Any) -> Any:
+            factor = next((factor for pattern, factor in factors if matches(pattern, path)), 1.0)
+            return None if update is None else factor * update
+
+        return traverse_util.path_aware_map(one, updates)
+
+    return optax.stateless(scaled)
+
+
 def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
     """The optimiser's numbers live in its state, so changing them needs no new compilation."""
 
@@ -78,6 +98,7 @@ def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
             *rule,
             optax.scale_by_schedule(schedule(settings, steps)),
             optax.scale_by_learning_rate(learning_rate),
+            *([_multiply(settings.multipliers)] if settings.multipliers else []),
         )
 
     names = ("learning_rate", "momentum", "square_decay", "epsilon", "weight_decay", "clip_norm")

@@ -7,23 +7,23 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet import devices
+from jaxdet import detectors, devices
 from jaxdet.config import complete
+from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.opening import absolute
-from jaxdet.data.tiles import tile_size
 from jaxdet.errors import UserError, first_few
 from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.layers import Style
 from jaxdet.structs import Detector, Variables
-from jaxdet.training.checkpoints import read_state, read_variables, shapes
+from jaxdet.training.checkpoints import read_state, read_variables
 from jaxdet.training.step import TrainState, initial_state
 from jaxdet.training.workdir import Workdir
+from jaxdet.transfer import Weights, shapes, transfer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
         for field in {"path", "image_root", "label_map"} & set(fields):
             fields[field] = absolute(fields[field])
     if not data.size:
-        median = np.median(np.minimum(dataset.sizes, tile_size(data) or np.inf), axis=0)
+        sizes = canvases.windows(dataset, data)
+        median = np.median(np.sort(sizes) if data.resize == "shorter_side" else sizes, axis=0)
         fitted = median * min(1, data.max_side / median.max())
         data.size = tuple(32 * max(1, math.floor(side / 32 + 0.5)) for side in fitted)
     train.steps = train.steps or max(
@@ -59,15 +60,26 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
             f"train.batch_size is {train.batch_size}, which {count} devices cannot share. "
             f"Use a multiple of {count}, such as {devices.round_up(train.batch_size)}."
         )
+    if train.batch_size % (count * train.accumulate):
+        raise UserError(
+            f"train.batch_size is {train.batch_size}, which does not divide into train.accumulate="
+            f"{train.accumulate} parts on {count} device(s). Use a multiple of "
+            f"{count * train.accumulate}."
+        )
     return config
 
 
-def initial_variables(config: ConfigDict, detector: Detector) -> Variables:
+def initial_variables(
+    config: ConfigDict, detector: Detector, weights: Weights | None = None
+) -> Variables:
+    """`weights` are those of `init.checkpoint`."""
     # This runs once, so optimising it would take several times longer than it saves.
     init = jax.jit(detector.init, compiler_options={"xla_backend_optimization_level": 0})
     variables = init(jax.random.key(config.seed), blank_images(config))
-    if config.init.checkpoint:
-        return _from_run(variables, Workdir(config.init.checkpoint))
+    if weights:
+        names = config.data.class_names
+        wider = abstract_variables(config, detectors.build(config, len(names) + 1))
+        return transfer(variables, names, weights, shapes(wider))
     if config.init.backbone:
         log.info("Loading the backbone from %s.", config.init.backbone)
         backbone = BACKBONES.bind(config.model.backbone)(Style())
@@ -90,19 +102,12 @@ def resumed_state(
     return read_state(workdir, step, like, config.seed)
 
 
-def _from_run(fresh: Variables, run: Workdir) -> Variables:
-    """Take every array of the same name and shape from another run's best checkpoint."""
+def stored_weights(config: ConfigDict) -> Weights:
+    """Those of the best checkpoint in the workdir that `init.checkpoint` names."""
+    run = Workdir(config.init.checkpoint)
     try:
-        step, stored = read_variables(run, "best", averaged=run.read_config()["train"]["ema"] > 0)
+        fields = run.read_config()
+        step, variables = read_variables(run, "best", averaged=fields["train"]["ema"] > 0)
     except UserError as error:
         raise UserError(f"init.checkpoint: {str(error).removeprefix('--workdir: ')}") from error
-    fitting = dict(shapes(fresh).items() & shapes(stored).items())
-    if not fitting:
-        raise UserError(f"init.checkpoint: no array in {run.path} fits this model.")
-    ours, theirs = (traverse_util.flatten_dict(tree, sep="/") for tree in (fresh, stored))
-    log.info(
-        "Starting from step %d of %s: %d of %d arrays.", step, run.path, len(fitting), len(ours)
-    )
-    if rest := [name for name in ours if name not in fitting]:
-        log.warning("Arrays that start fresh: %s", first_few(rest))
-    return traverse_util.unflatten_dict(ours | {name: theirs[name] for name in fitting}, sep="/")
+    return Weights(f"step {step} of {run.path}", variables, fields["data"]["class_names"])

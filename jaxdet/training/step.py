@@ -1,5 +1,6 @@
 """The one training step: `(state, batch) -> (state, metrics)`."""
 
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import devices
 from jaxdet.inference import named_losses
+from jaxdet.nets.freezing import Path, frozen_paths
 from jaxdet.structs import Batch, Detector, Scalars, Tensor, Variables
 from jaxdet.training import optimizer
 
@@ -18,7 +20,7 @@ class TrainState(struct.PyTreeNode):
     step: Tensor  # Updates made so far.
     seed: Tensor
     variables: Variables
-    optimizer: optax.OptState
+    optimizer: optax.OptState  # It holds nothing for frozen parameters.
     average: Variables | None  # The moving average of `variables`, if one is kept.
 
     @property
@@ -26,12 +28,27 @@ class TrainState(struct.PyTreeNode):
         return self.variables if self.average is None else self.average
 
 
+def _without(frozen: Container[Path], variables: Variables) -> Variables:
+    """None in place of each frozen array, which JAX and optax then pass over."""
+    return jax.tree.map_with_path(
+        lambda path, x: None if tuple(getattr(k, "key", k) for k in path) in frozen else x,
+        variables,
+    )
+
+
+def _filled(partial: Any, whole: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: y if x is None else x, partial, whole, is_leaf=lambda x: x is None
+    )
+
+
 def initial_state(config: ConfigDict, variables: Variables) -> TrainState:
+    trained = _without(frozen_paths(config.train, variables), variables)["params"]
     return TrainState(
         step=jnp.int32(0),
         seed=jnp.uint32(config.seed),
         variables=variables,
-        optimizer=optimizer.build(config.optimizer, config.train.steps).init(variables["params"]),
+        optimizer=optimizer.build(config.optimizer, config.train.steps).init(trained),
         average=jax.tree.map(jnp.copy, variables) if config.train.ema else None,
     )
 
@@ -40,37 +57,66 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
     """The jitted step. It takes over the buffers of the state that it is given."""
     update = optimizer.build(config.optimizer, config.train.steps).update
     schedule = optimizer.schedule(config.optimizer, config.train.steps)
+    count = config.train.accumulate
+
+    def objective(
+        trained: Any, variables: Variables, batch: Batch, step: Tensor, key: jax.Array
+    ) -> tuple[jax.Array, tuple[Variables, Scalars]]:
+        params, (apply_key, loss_key) = _filled(trained, variables["params"]), jax.random.split(key)
+        outputs, changed = detector.apply(
+            {**variables, "params": params},
+            batch.images,
+            batch.sizes,
+            train=True,
+            step=step,
+            key=apply_key,
+            truth=batch.truth,
+        )
+        terms, metrics = detector.loss(outputs, batch.truth, params=params, step=step, key=loss_key)
+        losses = named_losses(terms)
+        return losses["loss"], (changed, losses | metrics)
+
+    def gradients_of(
+        trained: Any, variables: Variables, batch: Batch, step: Tensor, key: jax.Array
+    ) -> tuple[Any, tuple[Variables, Scalars]]:
+        """Means over the batch's parts, which run one after another and so share their memory."""
+        gradient = jax.grad(objective, has_aux=True)
+        if count == 1:
+            return gradient(trained, variables, batch, step, key)
+
+        def add(carry: tuple[Any, Variables], part: tuple[Batch, Tensor]) -> tuple[tuple, Scalars]:
+            total, state = carry
+            own, (changed, metrics) = gradient(trained, variables | state, part[0], step, part[1])
+            return (optax.tree.add_scale(total, 1 / count, own), state | changed), metrics
+
+        # A part takes every `count`-th image, so that each device keeps its own.
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        state = {name: tree for name, tree in variables.items() if name != "params"}
+        start, keys = (optax.tree.zeros_like(trained), state), jax.random.split(key, count)
+        (total, state), metrics = jax.lax.scan(add, start, (parts, keys))
+        return total, (state, jax.tree.map(jnp.mean, metrics))
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
-        step, params = state.step, state.variables["params"]
-        apply_key, loss_key = jax.random.split(jax.random.fold_in(jax.random.key(state.seed), step))
-
-        def objective(params: Any) -> tuple[jax.Array, tuple[Variables, Scalars]]:
-            variables, truth = {**state.variables, "params": params}, batch.truth
-            outputs, changed = detector.apply(
-                variables,
-                batch.images,
-                batch.sizes,
-                train=True,
-                step=step,
-                key=apply_key,
-                truth=truth,
-            )
-            terms, metrics = detector.loss(outputs, truth, params=params, step=step, key=loss_key)
-            losses = named_losses(terms)
-            return losses["loss"], (changed, losses | metrics)
-
-        gradients, (changed, metrics) = jax.grad(objective, has_aux=True)(params)
-        updates, optimizer_state = update(gradients, state.optimizer, params)
-        variables = {**state.variables, **changed, "params": optax.apply_updates(params, updates)}
+        step, old = state.step, state.variables
+        key, frozen = (
+            jax.random.fold_in(jax.random.key(state.seed), step),
+            frozen_paths(config.train, old),
+        )
+        trained = _without(frozen, old)["params"]
+        gradients, (changed, metrics) = gradients_of(trained, old, batch, step, key)
+        updates, optimizer_state = update(gradients, state.optimizer, trained)
+        new = _without(frozen, {**old, **changed, "params": optax.apply_updates(trained, updates)})
         average = state.average
         if average is not None:
             # The decay ramps up, so that the random start is soon forgotten.
             decay = jnp.minimum(config.train.ema, (1 + step) / (10 + step))
-            average = optax.incremental_update(variables, average, 1 - decay)
+            moved = optax.incremental_update(new, _without(frozen, average), 1 - decay)
+            average = _filled(moved, average)  # Averaging a constant would let rounding move it.
         metrics["gradient_norm"] = optax.tree.norm(gradients)
         metrics["learning_rate"] = state.optimizer.hyperparams["learning_rate"] * schedule(step)
-        return TrainState(step + 1, state.seed, variables, optimizer_state, average), metrics
+        return TrainState(
+            step + 1, state.seed, _filled(new, old), optimizer_state, average
+        ), metrics
 
     return jax.jit(
         train_step,

@@ -29,7 +29,8 @@ _HARMLESS = (
     *("data.workers", "data.cache_mb", "data.skip_missing"),
     *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
     *("model.nms.max_detections", "eval.max_detections"),
-    *("eval.every", "eval.batch_size", "eval.drawn", "init.backbone", "init.checkpoint"),
+    *("eval.every", "eval.batch_size", "eval.drawn", "model.style.remat"),
+    *("init.backbone", "init.checkpoint", "init.names"),
 )
 _FOLLOWING = ("data.class_ids", "data.max_objects")  # They follow the labels, which may be edited.
 

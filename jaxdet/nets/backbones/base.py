@@ -1,6 +1,7 @@
 """What all backbones share: five stages, and the normalisation of their input."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import flax.linen as nn
@@ -27,19 +28,29 @@ class Backbone(nn.Module):
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
 
     def stage(self, level: int, x: Image, train: bool) -> dict[str, FeatureMap]:
-        """One stage's maps, with its output last. Stage 5 alone is a two-stage detector's head."""
+        """One stage's maps, with its output last."""
         raise NotImplementedError
 
     def timm_name(self, layer: str) -> str:
         """timm's name for a layer such as `stem/conv`, for loading ImageNet weights."""
         raise UserError(f"The backbone {type(self).__name__} has no ImageNet weights.")
 
+    def _run(self, level: int, x: Image, train: bool) -> dict[str, FeatureMap]:
+        if not self.style.remat or self.is_initializing():
+            return self.stage(level, x, train)
+        # Ordered, since a plain dictionary comes back from a transformation with its keys sorted.
+        return nn.remat(lambda module, x: OrderedDict(module.stage(level, x, train)))(self, x)
+
+    def last_stage(self, crops: Image, train: bool) -> Image:
+        """Stage 5 alone, as a two-stage detector's head."""
+        return self._run(5, crops, train)["c5"].values
+
     def __call__(self, images: Image, names: Sequence[str], train: bool) -> list[FeatureMap]:
         """The named maps of images in 0 to 255. Stages past the last of them are not built."""
         x = (images / 255 - jnp.array(self.mean)) / jnp.array(self.std)
         maps: dict[str, FeatureMap] = {}
         for level in range(1, 6):
-            maps |= self.stage(level, x, train)
+            maps |= self._run(level, x, train)
             if maps.keys() >= set(names):
                 strides = [maps[name].stride for name in names]
                 if strides != sorted(strides):

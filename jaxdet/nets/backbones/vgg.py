@@ -1,4 +1,4 @@
-"""VGG-16 (Simonyan and Zisserman, 2015), in the form that SSD gives it."""
+"""VGG-16 (Simonyan and Zisserman, 2015), in the forms that SSD and Faster R-CNN give it."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdet.errors import UserError
 from jaxdet.nets.backbones.base import Backbone, FeatureMap
 from jaxdet.nets.layers import ConvBlock, Image, Window, max_pool
 
@@ -21,11 +22,19 @@ class VGG16(Backbone):
 
     _: dataclasses.KW_ONLY
     dilated: bool = False  # True keeps `c5` at stride 16, as SSD does.
+    thinned: bool = True  # False: the whole classifier with its dropout, as a head on 14x14 crops.
 
     @nn.compact
     def stage(self, level: int, x: Image, train: bool) -> dict[str, FeatureMap]:
         block = functools.partial(ConvBlock, self.style, norm=False)
         halve = Window(2, 2, padding="same")  # Rounds up, so 300 pixels give a map of 38.
+        if level == 5 and not self.thinned:
+            if x.shape[1:3] != (14, 14):
+                raise UserError("VGG's whole classifier is a head for model.pooler.size=14.")
+            dropout = nn.Dropout(0.5, deterministic=not train)
+            x = max_pool(x, halve, self.style)
+            x = dropout(block(4096, 7, 7, padding="valid", name="fc6")(x, train))
+            return {"c5": FeatureMap(dropout(block(4096, 1, name="fc7")(x, train)), 224)}
         if level == 5:
             x = max_pool(x, Window(3) if self.dilated else halve, self.style)
             x = block(1024, dilation=6 if self.dilated else 3, name="fc6")(x, train)

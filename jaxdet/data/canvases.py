@@ -1,0 +1,61 @@
+"""The size that an image is scaled to, and the few padded sizes that batches come in."""
+
+import math
+
+import numpy as np
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
+
+from jaxdet.data.dataset import Dataset
+from jaxdet.data.geometry import Placement
+from jaxdet.data.images import Size
+from jaxdet.data.tiles import tile_size
+
+_MULTIPLE = 32  # The coarsest stride of a backbone.
+
+
+def _scale(original: Size, data: ConfigDict) -> float:
+    return min(min(data.size) / min(original), max(data.size) / max(original))
+
+
+def _round_up(side: float, multiple: int = _MULTIPLE) -> int:
+    return multiple * math.ceil(side / multiple)
+
+
+def canvas_for(original: Size, data: ConfigDict, pad_to: int = 0) -> Size:
+    """It follows from the image's own size, and so never from the rest of its batch.
+
+    Under `shorter_side` the longer side is padded to one of `data.buckets` lengths or, with
+    `pad_to`, each side to a multiple of that.
+    """
+    if data.resize != "shorter_side":
+        return data.size
+    resized = placement(original, data, (max(data.size),) * 2).resized
+    if pad_to:
+        return _round_up(resized[0], pad_to), _round_up(resized[1], pad_to)
+    short, long, count = min(data.size), max(data.size), data.buckets
+    lengths = (long - (long - short) * k / max(count - 1, 1) for k in reversed(range(count)))
+    length = next(side for side in map(_round_up, lengths) if side >= max(resized))
+    return (length, _round_up(short)) if resized[0] > resized[1] else (_round_up(short), length)
+
+
+def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> Placement:
+    """On a canvas that is too small for it, an image is shrunk to fit."""
+    scale = _scale(original, data) if data.resize == "shorter_side" else 0
+    canvas = canvas or canvas_for(original, data)
+    return Placement.of(original, canvas, data.resize, data.resample, scale)
+
+
+def windows(dataset: Dataset, data: ConfigDict) -> np.ndarray:
+    """`[n, 2]`: the size of each image or, where the config trains on tiles, of one of its tiles."""
+    return np.minimum(dataset.sizes, tile_size(data) or dataset.sizes)
+
+
+def grouped(sizes: ArrayLike, data: ConfigDict, pad_to: int = 0) -> dict[Size, np.ndarray]:
+    """For each canvas, the places in a list of image sizes that take it, in order."""
+    distinct, which = np.unique(np.reshape(sizes, (-1, 2)), axis=0, return_inverse=True)
+    each = np.array([canvas_for((h, w), data, pad_to) for h, w in distinct.tolist()])[which]
+    return {
+        (height, width): np.flatnonzero((each == (height, width)).all(1))
+        for height, width in np.unique(each, axis=0).tolist()
+    }

@@ -1,0 +1,65 @@
+"""The boxes that a stage learns from, and its loss on them. Both stages share these rules."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict
+
+from jaxdet import ops
+from jaxdet.ops.losses import box_losses
+from jaxdet.ops.matching import MATCHERS
+from jaxdet.structs import Instances, Scalars
+
+
+class Sample(NamedTuple):
+    """Anchors or proposals, positives first. Where too few qualify, the rest weigh nothing."""
+
+    rows: Int[Array, "s"]  # Among the boxes that it was drawn from.
+    boxes: Float[Array, "s 4"]
+    targets: ops.Targets
+
+
+class Answers(NamedTuple):
+    """What a stage predicts for a sample."""
+
+    sample: Sample
+    codes: Float[Array, "b s 4"]
+    logits: Float[Array, "b s ..."]
+
+
+def draw(
+    key: Array,
+    boxes: Float[Array, "n 4"],
+    usable: Bool[Array, "n"],
+    truth: Instances,
+    *,
+    matcher: ConfigDict,
+    stage: ConfigDict,
+) -> Sample:
+    boxes = jnp.where(usable[:, None], boxes, 0)  # Empty, so that no object is forced on them.
+    targets = ops.assign_targets(boxes, truth, matcher=MATCHERS.bind(matcher))
+    match = jnp.where(usable, targets.match, ops.IGNORED)
+    rows, valid = ops.balanced_sample(
+        key, match, count=stage.samples, positive_share=stage.positive_share
+    )
+    boxes, targets = jax.tree.map(lambda x: x[rows], (boxes, targets))
+    targets = targets._replace(
+        class_weights=valid * targets.class_weights, box_weights=valid * targets.box_weights
+    )
+    return Sample(rows, boxes, targets)
+
+
+def stage_loss(
+    answers: Answers, class_losses: Float[Array, "b s"], stage: ConfigDict
+) -> tuple[Scalars, Scalars]:
+    """Both terms are means over the batch's sampled boxes, negatives included."""
+    _, boxes, targets = answers.sample
+    losses = box_losses(stage.box_loss, answers.codes, boxes, targets.boxes, stage.box_scales)
+    count = jnp.maximum(targets.class_weights.sum(), 1)
+    terms = {
+        "class": (class_losses * targets.class_weights).sum() / count,
+        "box": stage.box_weight * (losses * targets.box_weights).sum() / count,
+    }
+    return terms, {"positives": targets.box_weights.sum() / len(boxes)}

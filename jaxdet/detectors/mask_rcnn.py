@@ -1,0 +1,101 @@
+"""Mask R-CNN (He et al., 2017): Faster R-CNN with one more head, which outlines each object."""
+
+import functools
+from typing import Annotated, Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+from ml_collections import ConfigDict
+
+from jaxdet import ops
+from jaxdet.detectors import faster_rcnn
+from jaxdet.detectors.faster_rcnn import Given, anchor_grids
+from jaxdet.devices import per_image
+from jaxdet.errors import UserError
+from jaxdet.nets.layers import Image, Style
+from jaxdet.nets.region_heads import MASK_HEADS
+from jaxdet.ops.matching import MATCHERS
+from jaxdet.ops.pooling import POOLERS
+from jaxdet.parts import NonNegative
+from jaxdet.structs import Detector, Instances, Scalars
+
+__all__ = ["ModelSettings", "anchor_grids", "build"]
+
+
+class ModelSettings(faster_rcnn.ModelSettings):
+    name: str = "mask_rcnn"
+    mask_pooler: Annotated[Any, POOLERS.check] = dict(name="roi_align", size=14)
+    mask_head: Annotated[Any, MASK_HEADS.check] = "conv"
+    mask_weight: NonNegative = 1.0
+
+
+class Outputs(NamedTuple):
+    stages: faster_rcnn.Outputs
+    objects: Instances  # The detections or, in training, the sampled positives.
+    logits: Float[Array, "b r m m"]
+    wanted: Float[Array, "b r m m"] | None = None  # This and `weights` need the true masks.
+    weights: Float[Array, "b r"] | None = None
+
+
+class Network(faster_rcnn.Network):
+    @nn.compact
+    def __call__(self, images: Image, given: Given, train: bool) -> Outputs:
+        model, truth = self.model, given.truth
+        stages, maps = self.two_stages(images, given, train)
+        if train and stages.roi:
+            most = int(model.roi.samples * model.roi.positive_share)  # Positives come first.
+            objects, targets = jax.tree.map(
+                lambda x: x[:, :most], (stages.regions, stages.roi.sample.targets)
+            )
+        else:
+            objects, targets = super().decode(stages, given.sizes), None
+        head = MASK_HEADS.bind(model.mask_head)(Style(**model.style), self.classes, name="mask")
+        logits = head(self.crops(model.mask_pooler, maps, objects.boxes), objects.labels.ravel())
+        logits = logits.reshape(*objects.valid.shape, *logits.shape[1:])
+        if truth is None or truth.masks is None:
+            if train and truth is not None:
+                raise UserError(
+                    "Mask R-CNN learns from instance masks, and these batches have none.\nGive it "
+                    "a dataset with masks and leave data.masks on, or use --config=faster_rcnn."
+                )
+            return Outputs(stages, objects, logits)
+        if targets is None:
+            assign = functools.partial(ops.assign_targets, matcher=MATCHERS.bind(model.roi.matcher))
+            targets = per_image(assign)(objects.boxes, truth)
+
+        @per_image
+        def cut(objects: Instances, targets: ops.Targets, masks: Array) -> tuple[Array, Array]:
+            masks, aligned = masks[targets.match.clip(0)], model.mask_pooler.get("aligned", True)
+            size, canvas = logits.shape[-1], images.shape[1:3]
+            wanted = ops.crop_masks(
+                masks, targets.boxes, objects.boxes, canvas, size=size, aligned=aligned
+            )
+            # An object that has no mask teaches none; nor does a detection of the wrong class.
+            counts = objects.valid & (objects.labels == targets.labels) & masks.any((1, 2))
+            return wanted, counts * targets.box_weights
+
+        return Outputs(stages, objects, logits, *cut(objects, targets, truth.masks))
+
+    @nn.nowrap
+    def decode(self, outputs: Any, sizes: Array) -> Instances:
+        return outputs.objects.replace(masks=255 * jax.nn.sigmoid(outputs.logits))
+
+    @nn.nowrap
+    def loss(self, outputs: Outputs) -> tuple[Scalars, Scalars]:
+        terms, metrics = super().loss(outputs.stages)
+        if outputs.weights is not None:
+            losses = optax.sigmoid_binary_cross_entropy(outputs.logits, outputs.wanted).mean((2, 3))
+            mean = (losses * outputs.weights).sum() / jnp.maximum(outputs.weights.sum(), 1)
+            terms["mask"] = self.model.mask_weight * mean
+        return terms, metrics
+
+
+def build(config: ConfigDict, num_classes: int) -> Detector:
+    if config.model.proposals_only:
+        raise UserError(
+            "model.proposals_only is for --config=faster_rcnn: proposals have no masks."
+        )
+    return faster_rcnn.build(config, num_classes, Network)

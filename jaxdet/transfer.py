@@ -1,0 +1,106 @@
+"""Putting stored weights into a model: all of them, or those that fit a new task."""
+
+import collections
+import logging
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from flax import traverse_util
+
+from jaxdet.errors import UserError, first_few
+from jaxdet.structs import Tensor, Variables
+
+log = logging.getLogger(__name__)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Weights(NamedTuple):
+    origin: str  # For messages.
+    variables: Variables
+    class_names: tuple[str, ...]
+
+
+def _flat(variables: Variables) -> dict[str, Tensor]:
+    return traverse_util.flatten_dict(variables, sep="/")
+
+
+def shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(x.shape) for name, x in _flat(variables).items()}
+
+
+def misfits(found: Shapes, wanted: Shapes) -> list[str]:
+    """Wrong shapes first, since they say most about what the weights are."""
+    names = [name for name in {**wanted, **found} if found.get(name) != wanted.get(name)]
+    return [
+        f"{name} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"
+        for name in sorted(names, key=lambda name: name not in found or name not in wanted)
+    ]
+
+
+def _by_class(
+    fresh: Tensor, stored: Tensor, groups: int, ours: Sequence[str], theirs: Sequence[str]
+) -> np.ndarray | None:
+    """The last axis is some groups, each of a few leading columns and then one for every class."""
+    leading = fresh.shape[-1] // groups - len(ours)
+    if stored.shape != (*fresh.shape[:-1], groups * (leading + len(theirs))):
+        return None
+    places = {name: place for place, name in enumerate(theirs, leading)}
+    pairs = [(column, column) for column in range(leading)]
+    pairs += [(column, places[name]) for column, name in enumerate(ours, leading) if name in places]
+    merged = np.array(fresh).reshape(*fresh.shape[:-1], groups, -1)
+    target, source = np.array(pairs, int).reshape(-1, 2).T
+    merged[..., target] = np.reshape(stored, (*fresh.shape[:-1], groups, -1))[..., source]
+    return merged.reshape(fresh.shape) if pairs else None
+
+
+def transfer(
+    fresh: Variables, class_names: Sequence[str], weights: Weights, with_one_more: Shapes
+) -> Variables:
+    """`fresh`, with every stored array of the same name and shape in place of its own.
+
+    An array that is longer in a model `with_one_more` class has columns by class. It takes those of
+    the classes whose names the weights know.
+    """
+    ours, theirs, outcomes = _flat(fresh), _flat(weights.variables), {}
+    for name, array in ours.items():
+        stored, outcome = theirs.get(name), "loaded"
+        groups = array.ndim and with_one_more.get(name, array.shape)[-1] - array.shape[-1]
+        if stored is not None and groups and tuple(class_names) != weights.class_names:
+            stored = _by_class(array, stored, groups, class_names, weights.class_names)
+            outcome = "by class"
+        if stored is None or stored.shape != array.shape:
+            outcomes[name] = "fresh"
+        else:
+            ours[name], outcomes[name] = stored.astype(array.dtype), outcome
+    if "loaded" not in outcomes.values():
+        raise UserError(
+            f"init.checkpoint: no array in {weights.origin} fits this model: "
+            f"{first_few(misfits(shapes(weights.variables), shapes(fresh)), 3)}."
+        )
+    skipped = [name for name in theirs if outcomes.get(name, "fresh") == "fresh"]
+    log.info("Starting from %s.\n%s", weights.origin, _table(outcomes, skipped))
+    if started := [name for name, outcome in outcomes.items() if outcome == "fresh"]:
+        log.warning("Arrays that start fresh: %s", first_few(started))
+    if skipped:
+        listed = [f"{name} {theirs[name].shape}" for name in skipped]
+        log.warning("Stored arrays that are skipped: %s", first_few(listed))
+    if tuple(class_names) != weights.class_names:
+        for title, is_known in ("keep their weights", True), ("start fresh", False):
+            if names := [n for n in class_names if (n in weights.class_names) == is_known]:
+                log.info("Classes that %s: %s", title, first_few(names, 10))
+    return traverse_util.unflatten_dict(ours, sep="/")
+
+
+def _table(outcomes: Mapping[str, str], skipped: Sequence[str]) -> str:
+    """The arrays of each part of the network, counted by what became of them."""
+    pairs = [*outcomes.items(), *((name, "skipped") for name in skipped)]
+    counts = collections.Counter((name.split("/")[1], outcome) for name, outcome in pairs)
+    parts, columns = (
+        sorted({part for part, _ in counts}),
+        ("loaded", "by class", "fresh", "skipped"),
+    )
+    rows = [["", *columns], *([part, *(counts[part, c] for c in columns)] for part in parts)]
+    width = max(map(len, parts))
+    return "\n".join(f"  {row[0]:{width}}" + "".join(f"{x:>10}" for x in row[1:]) for row in rows)
