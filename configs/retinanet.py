@@ -1,7 +1,8 @@
 """RetinaNet (Lin et al., 2017): the SSD detector with a pyramid, shared towers and the focal loss.
 
-configs/retinanet.py            ResNet-50, on the paper's schedule: for GPUs and a large dataset
-configs/retinanet.py:resnet18   light enough for a CPU
+configs/retinanet.py               ResNet-50, on the paper's schedule: for GPUs and a large dataset
+configs/retinanet.py:resnet18      light enough for a CPU
+configs/retinanet.py:torchvision   for the weights of retinanet_resnet50_fpn
 """
 
 from ml_collections import ConfigDict
@@ -10,7 +11,7 @@ from jaxdet.config import with_variant
 
 
 def get_config(variant: str = "resnet50") -> ConfigDict:
-    return with_variant(variant, resnet50, resnet18)
+    return with_variant(variant, resnet50, resnet18, torchvision)
 
 
 def resnet50(config: ConfigDict) -> None:
@@ -46,3 +47,22 @@ def resnet18(config: ConfigDict) -> None:
     config.data.size = ()
     config.train.update(batch_size=8, epochs=24, min_steps=500)
     config.optimizer.update(name="adamw", learning_rate=1e-3, weight_decay=0.05, schedule="cosine")
+
+
+def torchvision(config: ConfigDict) -> None:
+    resnet50(config)
+    model = config.model
+    model.style = dict(norm_epsilon=0)  # As the published weights were trained.
+    model.head.norm = False
+    sizes = [[int(size * 2 ** (k / 3)) for k in range(3)] for size in (32, 64, 128, 256, 512)]
+    model.anchors = dict(name="rounded", sizes=sizes)
+    model.matcher.force = "ties"
+    model.box_loss.beta, model.normalize = 0, "image"
+    model.top_k, model.nms.max_detections = dict(per_map=1000), 300
+    config.init.backbone = ""
+    config.data.update(size=(800, 1333), resize="shorter_side", resample="torchvision")
+    config.data.augment = ("flip",)
+    config.train.update(batch_size=2, min_steps=500)
+    config.train.update(freeze=("backbone/stem", "backbone/layer1_*"), frozen_norm=True)
+    config.optimizer.learning_rate = 0.0025
+    config.eval.update(pad_to=32, batch_size=1)

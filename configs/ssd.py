@@ -3,6 +3,7 @@
 configs/ssd.py:mobilenet_v2   starts from ImageNet; the one to use for photographs
 configs/ssd.py:ssdlite        Sandler et al. (2018), section 6.2
 configs/ssd.py:vgg16_300      Liu et al. (2016), on Pascal VOC
+configs/ssd.py:torchvision    for the weights of ssd300_vgg16
 """
 
 from ml_collections import ConfigDict
@@ -11,7 +12,7 @@ from jaxdet.config import with_variant
 
 
 def get_config(variant: str = "small") -> ConfigDict:
-    return with_variant(variant, small, mobilenet_v2, ssdlite, vgg16_300)
+    return with_variant(variant, small, mobilenet_v2, ssdlite, vgg16_300, torchvision)
 
 
 def small(config: ConfigDict) -> None:
@@ -99,3 +100,17 @@ def vgg16_300(config: ConfigDict) -> None:
     config.optimizer.update(name="sgd", learning_rate=1e-3, weight_decay=5e-4, clip_norm=0)
     config.optimizer.update(schedule="steps", drops=(2 / 3, 5 / 6), warmup=0.004)
     config.eval.protocols = ("voc07", "coco")
+
+
+def torchvision(config: ConfigDict) -> None:
+    vgg16_300(config)
+    model = config.model
+    model.backbone.update(mean=(0.48235, 0.45882, 0.40784), std=(1 / 255,) * 3)
+    model.anchors.update(scales=(0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05), clip=True)
+    model.matcher = dict(name="argmax")
+    model.top_k = dict(per_class=400)
+    config.init.backbone = ""
+    config.data.update(resample="torchvision", pixel_origin=0)
+    config.train.update(steps=0, batch_size=8, min_steps=500, freeze=("backbone/conv1_*",))
+    config.optimizer.update(learning_rate=5e-4, clip_norm=10, warmup=0.05)
+    config.eval.protocols = ("coco",)

@@ -1,20 +1,27 @@
 """The Python entry points. The commands call these same functions."""
 
+import logging
 import os
+from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
+from jaxdet import devices
 from jaxdet.config import complete
 from jaxdet.config_files import Overrides, load_config, override
-from jaxdet.errors import UserError, first_few
+from jaxdet.errors import UserError
 from jaxdet.inference import Model, abstract_variables
+from jaxdet.interop import state_dicts, torchvision
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
 from jaxdet.training.checkpoints import read_variables
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
-from jaxdet.transfer import shapes
+from jaxdet.transfer import Weights, check_fit
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -27,13 +34,27 @@ def train(config: ConfigDict | PathLike, workdir: PathLike) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
     tune_process()
     config = _given(config)
-    loop.train(config, Workdir(workdir), stored_weights)
+    loop.train(config, Workdir(workdir), _initial_weights)
     return load(workdir, config=config)
 
 
+def _initial_weights(config: ConfigDict) -> Weights:
+    path = Path(config.init.checkpoint).expanduser()
+    if path.is_dir() or not (path.exists() or path.suffix.lower() in state_dicts.SUFFIXES):
+        return stored_weights(config)
+    weights = torchvision.read_weights(path, config, config.init.names)
+    if not torchvision.has_conventions(config):
+        log.warning(
+            "These weights learnt with the anchors and input of --config=%s.", weights.config
+        )
+    return weights
+
+
 def load(
-    workdir: PathLike,
+    source: ConfigDict | PathLike,
     *,
+    weights: PathLike | None = None,
+    names: PathLike | None = None,
     checkpoint: int | str = "best",
     overrides: Overrides | None = None,
     config: ConfigDict | PathLike | None = None,
@@ -42,13 +63,22 @@ def load(
     """Open a trained model. Needs neither its data nor the network.
 
     Args:
+        source: A workdir or, with `weights`, a config.
+        weights: A file of another system's weights.
+        names: A text file that names the classes of `weights`, one a line.
         checkpoint: `best` (the latest, where no best is kept), `latest`, or a step.
         overrides: Fields to change, such as `{"model.nms.iou_threshold": 0.6}`.
         config: The run's config, given again to vouch for the modules that it names.
         trust_code: Import whatever modules the workdir names.
     """
     tune_process()
-    folder = Workdir(workdir)
+    if weights is not None:
+        if checkpoint != "best":
+            raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
+        return _with_weights(override(_given(source), overrides or {}), Path(weights), names)
+    if isinstance(source, ConfigDict) or names is not None:
+        raise UserError("A config, or --names, goes with --weights. A workdir needs neither.")
+    folder = Workdir(source)
     with watch_imports() as vouched:
         if config is not None:
             _given(config)
@@ -58,15 +88,22 @@ def load(
     resolved = override(stored, overrides or {})
     step, variables = read_variables(folder, checkpoint, averaged=resolved.train.ema > 0)
     model = Model(resolved, variables, step)
-    wanted = shapes(abstract_variables(resolved, model.detector))
-    found = shapes(variables)
-    if misfits := [
-        f"{name} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"
-        for name in {**wanted, **found}
-        if found.get(name) != wanted.get(name)
-    ]:
+    found = Weights(os.fspath(source), variables, resolved.data.class_names)
+    check_fit(found, abstract_variables(resolved, model.detector))
+    return model
+
+
+def _with_weights(config: ConfigDict, path: Path, names: PathLike | None) -> Model:
+    if (path := path.expanduser()).is_dir():
+        raise UserError(f"--weights: {path} is a folder. Open a training run with --workdir.")
+    weights = torchvision.read_weights(path, config, os.fspath(names or config.init.names))
+    config.data.class_names = weights.class_names or ("1",)
+    config.data.size = config.data.size or (config.data.max_side,) * 2
+    model = Model(config, jax.device_put(weights.variables, devices.replicated()))
+    check_fit(weights, abstract_variables(config, model.detector))
+    if not torchvision.has_conventions(config):
         raise UserError(
-            f"The weights in {workdir} do not fit the config: {first_few(misfits, 3)}.\n"
-            "A trained model's architecture cannot be overridden."
+            f"The weights in {path} have this config's shapes, but learnt with other anchors, and "
+            f"would give wrong boxes.\nUse --config={weights.config}."
         )
     return model

@@ -64,10 +64,12 @@ def predict_files(model: Model, source: Path, folder: Path, threshold: float) ->
         for name, image, found in _detect(model, inputs, threshold):
             output.write(name, encode(draw(image, found, model.class_names), Path(name).suffix))
             count += 1
+            masks = [] if found.masks is None else model.rles(found, image.shape)
             for i, label in enumerate(found.labels):
                 score, box = round(found.scores[i].item(), 4), found.boxes[i].astype(float).round(2)
                 row = {"file": name, "class": model.class_names[label], "score": score}
-                lines.append("  " + json.dumps(row | {"box": box.tolist()}))
+                row |= {"box": box.tolist()} | ({"mask": masks[i]} if masks else {})
+                lines.append("  " + json.dumps(row))
     finally:  # An interrupted run keeps what it found.
         if count:
             output.write(RESULTS, ("[\n" + ",\n".join(lines) + "\n]\n").encode())

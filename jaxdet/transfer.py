@@ -20,6 +20,8 @@ class Weights(NamedTuple):
     origin: str  # For messages.
     variables: Variables
     class_names: tuple[str, ...]
+    sources: Mapping[str, str] | None = None  # For a foreign file: its own name for each array,
+    config: str = ""  # and the built-in config that it is meant for.
 
 
 def _flat(variables: Variables) -> dict[str, Tensor]:
@@ -30,13 +32,34 @@ def shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
     return {name: tuple(x.shape) for name, x in _flat(variables).items()}
 
 
-def misfits(found: Shapes, wanted: Shapes) -> list[str]:
+def _title(weights: Weights, name: str) -> str:
+    source = (weights.sources or {}).get(name)
+    return name if not source else source if name.endswith(source) else f"{source} (as {name})"
+
+
+def _misfits(weights: Weights, variables: Variables) -> list[str]:
     """Wrong shapes first, since they say most about what the weights are."""
+    found, wanted = shapes(weights.variables), shapes(variables)
     names = [name for name in {**wanted, **found} if found.get(name) != wanted.get(name)]
     return [
-        f"{name} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"
+        f"{_title(weights, name)} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"
         for name in sorted(names, key=lambda name: name not in found or name not in wanted)
     ]
+
+
+def check_fit(weights: Weights, variables: Variables) -> None:
+    """Stop, unless the weights are exactly the arrays of a model."""
+    if misfits := _misfits(weights, variables):
+        listing = "".join(f"  {text}\n" for text in misfits[:3])
+        more = f"  and {len(misfits) - 3} more\n" if len(misfits) > 3 else ""
+        mend = (
+            f"The nearest built-in config is --config={weights.config}."
+            if weights.config
+            else "A trained model's architecture cannot be overridden."
+        )
+        raise UserError(
+            f"The weights in {weights.origin} do not fit the config:\n{listing}{more}{mend}"
+        )
 
 
 def _by_class(
@@ -77,14 +100,18 @@ def transfer(
     if "loaded" not in outcomes.values():
         raise UserError(
             f"init.checkpoint: no array in {weights.origin} fits this model: "
-            f"{first_few(misfits(shapes(weights.variables), shapes(fresh)), 3)}."
+            f"{first_few(_misfits(weights, fresh), 3)}."
         )
+    if weights.sources:  # With another backbone, the little that fits is an accident.
+        shared = [name for name in ours.keys() & theirs.keys() if name.split("/")[1] == "backbone"]
+        if any(outcomes[name] == "fresh" for name in shared):
+            check_fit(weights, fresh)
     skipped = [name for name in theirs if outcomes.get(name, "fresh") == "fresh"]
     log.info("Starting from %s.\n%s", weights.origin, _table(outcomes, skipped))
     if started := [name for name, outcome in outcomes.items() if outcome == "fresh"]:
         log.warning("Arrays that start fresh: %s", first_few(started))
     if skipped:
-        listed = [f"{name} {theirs[name].shape}" for name in skipped]
+        listed = [f"{_title(weights, name)} {theirs[name].shape}" for name in skipped]
         log.warning("Stored arrays that are skipped: %s", first_few(listed))
     if tuple(class_names) != weights.class_names:
         for title, is_known in ("keep their weights", True), ("start fresh", False):
@@ -101,6 +128,9 @@ def _table(outcomes: Mapping[str, str], skipped: Sequence[str]) -> str:
         sorted({part for part, _ in counts}),
         ("loaded", "by class", "fresh", "skipped"),
     )
-    rows = [["", *columns], *([part, *(counts[part, c] for c in columns)] for part in parts)]
+    rows: list[list] = [
+        ["", *columns],
+        *([part, *(counts[part, c] for c in columns)] for part in parts),
+    ]
     width = max(map(len, parts))
     return "\n".join(f"  {row[0]:{width}}" + "".join(f"{x:>10}" for x in row[1:]) for row in rows)

@@ -7,7 +7,7 @@ import pytest
 
 from jaxdet.runtime import tune_process
 from tests.exports import PICTURE
-from tests.samples import write, write_voc
+from tests.samples import write, write_outlined, write_voc
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -44,3 +44,9 @@ def pictured(tmp_path_factory):
 def blocks(tmp_path_factory):
     """A small VOC dataset. Tests must not change it."""
     return write_voc(tmp_path_factory.mktemp("blocks"))
+
+
+@pytest.fixture(scope="session")
+def outlined(tmp_path_factory):
+    """The same, with masks."""
+    return write_outlined(tmp_path_factory.mktemp("outlined"))

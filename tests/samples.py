@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 
 import cv2
 import numpy as np
@@ -21,6 +22,13 @@ TINY_SSD = TINY | {
     "model.features": ("c3",),
     "model.neck.channels": 8,
     "model.head.channels": 8,
+}
+TINY_RCNN = TINY | {
+    "model.backbone.widths": (8, 8, 8, 8),
+    "model.backbone.depths": (0, 0, 0, 0),
+    "model.features": ("c3",),
+    "model.rpn.channels": 16,
+    "model.roi.samples": 16,
 }
 
 
@@ -94,18 +102,44 @@ def write(path, content):
     return path
 
 
+def _two_blocks(rng):
+    """An image with a red block on its left and a blue one on its right, and their boxes."""
+    image, objects = rng.integers(90, 130, (60, 80, 3), np.uint8), []
+    for left, (name, colour) in zip((0, 40), COLOURS.items(), strict=True):
+        x, y, w, h = left + rng.integers(10), rng.integers(25), *rng.integers(22, 31, 2)
+        image[y : y + h, x : x + w] = colour
+        objects.append((name, (x, y, x + w, y + h)))
+    return image, objects
+
+
+def write_outlined(root):
+    """The same images in COCO's form. A block's mask leaves out its upper right corner."""
+    rng, ids = np.random.default_rng(0), {name: id for id, name in enumerate(COLOURS, 1)}
+    for split, count in ("train", 8), ("val", 3):
+        images, rows = [], []
+        for id in range(1, count + 1):
+            image, objects = _two_blocks(rng)
+            write(root / split / f"{split}{id}.png", image)
+            images.append(dict(id=id, file_name=f"{split}{id}.png", height=60, width=80))
+            for name, box in objects:
+                x1, y1, x2, y2 = map(int, box)
+                outline = [x1, y1, x2 - 12, y1, x2, y1 + 12, x2, y2, x1, y2]
+                row = dict(id=1 + len(rows), image_id=id, category_id=ids[name], iscrowd=0)
+                bbox, area = [x1, y1, x2 - x1, y2 - y1], (x2 - x1) * (y2 - y1) - 72
+                rows.append(row | dict(bbox=bbox, area=area, segmentation=[outline]))
+        categories = [dict(id=id, name=name) for name, id in ids.items()]
+        content = dict(info={}, images=images, annotations=rows, categories=categories)
+        write(root / f"annotations/instances_{split}.json", json.dumps(content))
+    return root
+
+
 def write_voc(root, splits=(("train", 8), ("val", 3))):
-    """Each image has a red block on its left and a blue one on its right."""
     rng = np.random.default_rng(0)
     for split, count in splits:
         stems = [f"{split}{i}" for i in range(count)]
         write(root / f"ImageSets/Main/{split}.txt", "\n".join(stems) + "\n")
         for stem in stems:
-            image, objects = rng.integers(90, 130, (60, 80, 3), np.uint8), []
-            for left, (name, colour) in zip((0, 40), COLOURS.items(), strict=True):
-                x, y, w, h = left + rng.integers(10), rng.integers(25), *rng.integers(22, 31, 2)
-                image[y : y + h, x : x + w] = colour
-                objects.append((name, (x, y, x + w, y + h)))
+            image, objects = _two_blocks(rng)
             write(root / f"JPEGImages/{stem}.png", image)
             write(root / f"Annotations/{stem}.xml", voc_xml(objects))
     return root

@@ -6,9 +6,6 @@ Both sides get the same weights, images and boxes, and must agree before they ar
 turns, so that a busy machine slows both.
 """
 
-import argparse
-import os
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,14 +17,13 @@ import numpy as np
 from flax import traverse_util
 
 import jaxdet
-from experiments.benchmarks.peer import started
+from experiments.benchmarks import models
 from jaxdet import Batch, Instances, detectors, devices
 from jaxdet.nets.layers import BatchNorm, Conv
-from jaxdet.runtime import tune_process
 from jaxdet.training import start
 from jaxdet.training.step import make_step
 
-CLASSES, SIZE, OBJECTS, CANDIDATES = 20, 320, 8, 500
+CLASSES, SIZE, CANDIDATES = 20, 320, 500
 TORCH_NAMES = {
     "kernel": "weight",
     "scale": "weight",
@@ -35,16 +31,6 @@ TORCH_NAMES = {
     "mean": "running_mean",
     "var": "running_var",
 }
-
-
-def random_batch(count: int) -> Batch:
-    rng = np.random.default_rng(0)
-    corners = rng.uniform(0, SIZE / 2, (count, OBJECTS, 2))
-    boxes = np.concatenate([corners, corners + rng.uniform(30, SIZE / 2, corners.shape)], -1)
-    labels = rng.integers(0, CLASSES, (count, OBJECTS), np.int32)
-    truth = Instances(boxes.astype(np.float32), labels, np.ones(labels.shape, bool))
-    images = rng.integers(0, 256, (count, SIZE, SIZE, 3), np.uint8)
-    return Batch(images, np.full((count, 2), SIZE, np.int32), truth)
 
 
 def for_torch(detector: jaxdet.Detector, variables: dict, batch: Batch) -> dict[str, np.ndarray]:
@@ -119,25 +105,14 @@ def prepare(batch: Batch) -> tuple[dict[str, Callable], dict[str, Any]]:
 
 
 def check(ours: Any, theirs: Any) -> None:
-    """The loss, or the first image's best scores. A GPU rounds float32 products."""
-    tolerance = 2e-2 if jax.default_backend() == "gpu" else 2e-3
-    np.testing.assert_allclose(np.ravel(ours)[:20], np.ravel(theirs)[:20], rtol=tolerance)
+    """The loss, or the first image's best scores."""
+    np.testing.assert_allclose(np.ravel(ours)[:20], np.ravel(theirs)[:20], rtol=models.tolerance())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "--peer_python", default=sys.executable, help="a Python that has torchvision"
-    )
-    parser.add_argument("--batch_size", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=15)
-    flags = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The peer shares the device.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    tune_process()
-    jobs, case = prepare(random_batch(flags.batch_size))
+    flags = models.parser(__doc__, batch_size=8, rounds=15).parse_args()
+    models.share_the_device()
+    jobs, case = prepare(models.random_batch(flags.batch_size, (SIZE, SIZE), CLASSES))
     titles = {
         "infer_one": "Inference with NMS, batch 1",
         "infer": f"Inference with NMS, batch {flags.batch_size}",
@@ -145,16 +120,8 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(path := Path(scratch, "case.npz"), **case)
-        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        with started(flags.peer_python, "torchvision_ssd.py", path, device) as peer:
-            kind = jax.devices()[0].device_kind
-            print(f"JAX {jax.__version__} on {kind}, {os.cpu_count()} cores\n")
-            print(f"| Work | jaxdet | {peer.version} | Speed ratio (quartiles) |")
-            print("| --- | --- | --- | --- |")
-            for job, ours in jobs.items():
-                mine, theirs, ratio = peer.compare(job, ours, check, flags.rounds)
-                times = f"{1000 * mine:.1f} ms | {1000 * theirs:.1f} ms"
-                print(f"| {titles[job]} | {times} | {ratio} |", flush=True)
+        with models.peer(flags, "torchvision_ssd.py", path) as peer:
+            models.race(peer, jobs, titles, check, flags.rounds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors
 from jaxdet.checking import anchors
-from jaxdet.data import audit, loader
+from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset, Oddities
 from jaxdet.data.layout import rank
 from jaxdet.data.soundness import SKIPPED
@@ -89,7 +89,9 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     abstract_variables(config, detectors.build(config, len(training.class_names)))
     boxes, views = audit.placed_boxes(training, config.data)
     grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
-    report = anchors.examine(boxes, views, config, *grids(config)) if grids else None
+    whole = copy.deepcopy(config)
+    whole.data.size = canvases.extent(config.data)
+    report = anchors.examine(boxes, views, whole, *grids(whole)) if grids else None
     return ConfigAudit(config, training, boxes, audit.remarks(training, scored, boxes), report)
 
 
@@ -100,17 +102,17 @@ def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
     files = {
         "classes.png": plots.class_bars(counts, class_names),
         "sizes.png": plots.box_sizes(
-            setup.boxes, setup.config.data.size, report.shapes if report else None
+            setup.boxes, canvases.extent(setup.config.data), report.shapes if report else None
         ),
     }
     if report:
         fits = {name: fit.ious for name, fit in {"now": report.now, **report.suggestions}.items()}
         files["anchors.png"] = plots.anchor_fits(fits, report.threshold)
     config = copy.deepcopy(setup.config)
-    config.train.batch_size = _SAMPLES  # The stream of examples is the same for any batch size.
-    batch = loader.train_batches(setup.training, config)[0]
+    config.train.batch_size = 1
+    batches = loader.train_batches(setup.training, config)
     drawn = [
-        draw(image, batch.truth.take(i), class_names, sides=(384, 512))
-        for i, image in enumerate(batch.images)
+        draw(batch.images[0].astype(np.uint8), batch.truth.take(0), class_names, sides=(384, 512))
+        for batch in (batches[i] for i in range(_SAMPLES))
     ]
     return files | {"samples.png": encode(sheet(drawn, columns=4), ".png")}

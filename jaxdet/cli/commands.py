@@ -14,6 +14,7 @@ from jaxdet.cli.tables import print_scores
 from jaxdet.config import complete
 from jaxdet.config_files import load_config, override
 from jaxdet.data import converting
+from jaxdet.data.dataset import Dataset
 from jaxdet.data.formats import FORMATS, coco_json
 from jaxdet.data.layout import TRAINING
 from jaxdet.data.opening import absolute
@@ -24,6 +25,7 @@ from jaxdet.inference import Model
 from jaxdet.outputs import Output
 from jaxdet.prediction import RESULTS, predict_files
 from jaxdet.runtime import cache_dir, tune_process
+from jaxdet.structs import Instances
 from jaxdet.training.journal import read_scores
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import DRAWN_SCORE
@@ -32,10 +34,14 @@ log = logging.getLogger(__name__)
 
 
 def _load(flags: Namespace) -> Model:
-    if flags.config:
+    if flags.weights is not None and not flags.config:
+        raise UserError("--weights needs its --config, such as faster_rcnn:torchvision.")
+    if flags.config and flags.workdir:
         log.info("Fields come from the workdir and from overrides; --config only vouches for code.")
     return api.load(
-        flags.workdir,
+        flags.workdir or flags.config,
+        weights=flags.weights,
+        names=flags.names,
         checkpoint=flags.checkpoint,
         overrides=flags.overrides,
         config=flags.config,
@@ -44,47 +50,62 @@ def _load(flags: Namespace) -> Model:
 
 
 def train(flags: Namespace) -> None:
-    model = api.train(load_config(flags.config, flags.overrides), flags.workdir)
+    overrides = flags.overrides | ({"init.names": flags.names} if flags.names else {})
+    model = api.train(load_config(flags.config, overrides), flags.workdir)
     for split in model.config.data.eval_splits:
         if scores := read_scores(Workdir(flags.workdir), model.step, split):
             print_scores(scores, model, f"Step {model.step} on '{split}'")
 
 
 def evaluate(flags: Namespace) -> None:
-    workdir = Workdir(flags.workdir)
-    scores_file, results_file = (_result_file(flags, name, workdir) for name in ("json", "results"))
+    scores_file, results_file = (_result_file(flags, name) for name in ("json", "results"))
     model = _load(flags)
-    splits = Splits(model.config)
-    stored = workdir.read_config()
-    is_other = Path(model.config.data.path).name != Path(stored["data"]["path"]).name
-    split = flags.split or _default_split(splits, model.config.data, is_other)
-    if split == HOLDOUT and not _is_own_holdout(splits, model.config.data):
-        raise UserError(
-            "This run held out no such images: the data, its splits or the seed are not those "
-            "that it trained with.\nName one of the dataset's own splits with --split."
-        )
-    dataset = splits.for_scoring(split, model.class_names)
-    if not is_other:
-        splits.warn_if_trained_on(split)
-    elif os.path.exists(stored["data"]["path"]):  # Another dataset may repeat the training one.
-        with contextlib.suppress(UserError):
-            Splits(complete(stored)).warn_if_trained_on(split, dataset)
-    scores, _, detections = model.evaluate(dataset)
-    title = f"Step {model.step} on '{split}', {len(dataset)} images"
+    split, dataset = _to_score(flags, model)
+    results = coco.Results(dataset) if results_file else None
+
+    def record(index: int, found: Instances) -> None:
+        if results:
+            size = dataset.records[index].size
+            results.add(index, found, None if found.masks is None else model.rles(found, size))
+
+    scores, _, _ = model.evaluate(dataset, record)
+    subject = Path(flags.weights).name if flags.weights else f"Step {model.step}"
+    title = f"{subject} on '{split}', {len(dataset)} images"
     print_scores(scores, model, title, dataset.most_objects())
     if scores_file:
         scores_file.parent.mkdir(parents=True, exist_ok=True)
         scores_file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
-    if results_file:
+    if results and results_file:
         results_file.parent.mkdir(parents=True, exist_ok=True)
-        results_file.write_bytes(coco.results(dataset, detections))
+        results.write(results_file)
 
 
-def _result_file(flags: Namespace, name: str, workdir: Workdir) -> Path | None:
+def _to_score(flags: Namespace, model: Model) -> tuple[str, Dataset]:
+    data, splits = model.config.data, Splits(model.config)
+    stored = Workdir(flags.workdir).read_config() if flags.workdir else None
+    is_other = not stored or Path(data.path).name != Path(stored["data"]["path"]).name
+    split = flags.split or _default_split(splits, data, is_other)
+    if split == HOLDOUT and not _is_own_holdout(splits, data):
+        raise UserError(
+            "This run held out no such images: the data, its splits or the seed are not those "
+            "that it trained with.\nName one of the dataset's own splits with --split."
+        )
+    dataset = splits.for_scoring(split, data.class_names)
+    if not is_other:
+        splits.warn_if_trained_on(split)
+    elif stored and os.path.exists(stored["data"]["path"]):  # Another dataset may repeat that one.
+        with contextlib.suppress(UserError):
+            Splits(complete(stored)).warn_if_trained_on(split, dataset)
+    return split, dataset
+
+
+def _result_file(flags: Namespace, name: str) -> Path | None:
     if not getattr(flags, name):
         return None
     file = Path(getattr(flags, name)).expanduser()
-    if file.is_dir() or file.resolve() in (workdir.config.resolve(), workdir.metrics.resolve()):
+    inputs = [Path(path).expanduser() for path in (flags.weights, flags.names) if path]
+    inputs += [(run := Workdir(flags.workdir)).config, run.metrics] if flags.workdir else []
+    if file.is_dir() or file.resolve() in [path.resolve() for path in inputs]:
         raise UserError(
             f"--{name}: {file} is a folder, or one of the run's own files. Name another."
         )
@@ -95,7 +116,7 @@ def _result_file(flags: Namespace, name: str, workdir: Workdir) -> Path | None:
 
 def _default_split(splits: Splits, data: ConfigDict, is_other: bool) -> str:
     """The run's first. Of another dataset, the split that is named or is there to be scored."""
-    source, first = splits.source, data.eval_splits[0]
+    source, first = splits.source, (*data.eval_splits, "val")[0]
     if is_other and not (first == HOLDOUT and _is_own_holdout(splits, data)):
         only = next(iter(source.splits)) if len(source.splits) == 1 else None
         choices = (

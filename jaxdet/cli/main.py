@@ -59,9 +59,13 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     convert.add_argument(
         "--split", action="append", metavar="NAME", help="may be repeated (default: all)"
     )
-    for sub in (train, evaluate, predict):
-        sub.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    train.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    train.add_argument("--names", metavar="FILE", help="the same as --config.init.names")
     for sub in (evaluate, predict):
+        model = sub.add_mutually_exclusive_group(required=True)
+        model.add_argument("--workdir", metavar="DIR", help="the run's folder")
+        model.add_argument("--weights", metavar="FILE", help="torchvision's, with their --config")
+        sub.add_argument("--names", metavar="FILE", help="the classes of --weights, one a line")
         sub.add_argument(
             "--checkpoint", default="best", help="best (the default), latest, or a step"
         )
@@ -69,7 +73,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "--trust_code", action="store_true", help="import the modules that the workdir names"
         )
         sub.add_argument(
-            "--config", help="the run's config, to vouch for the modules that it names"
+            "--config",
+            help="that of --weights; or the run's, to vouch for the modules that it names",
         )
     return parser, commands.choices
 

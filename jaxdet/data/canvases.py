@@ -30,13 +30,18 @@ def canvas_for(original: Size, data: ConfigDict, pad_to: int = 0) -> Size:
     """
     if data.resize != "shorter_side":
         return data.size
-    resized = placement(original, data, (max(data.size),) * 2).resized
+    resized = placement(original, data, extent(data)).resized
     if pad_to:
         return _round_up(resized[0], pad_to), _round_up(resized[1], pad_to)
     short, long, count = min(data.size), max(data.size), data.buckets
     lengths = (long - (long - short) * k / max(count - 1, 1) for k in reversed(range(count)))
     length = next(side for side in map(_round_up, lengths) if side >= max(resized))
     return (length, _round_up(short)) if resized[0] > resized[1] else (_round_up(short), length)
+
+
+def extent(data: ConfigDict) -> Size:
+    """The least size that holds every canvas."""
+    return (_round_up(max(data.size)),) * 2 if data.resize == "shorter_side" else data.size
 
 
 def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> Placement:
@@ -47,7 +52,7 @@ def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> P
 
 
 def windows(dataset: Dataset, data: ConfigDict) -> np.ndarray:
-    """`[n, 2]`: the size of each image or, where the config trains on tiles, of one of its tiles."""
+    """`[n, 2]`: the size of each image or, where the config trains on tiles, of its tiles."""
     return np.minimum(dataset.sizes, tile_size(data) or dataset.sizes)
 
 

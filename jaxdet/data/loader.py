@@ -83,7 +83,7 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
         items, needed = zip(*pairs, strict=True)
         return collate(items, padded_count(max(needed), distinct), len(items))
 
-    streams, lengths = [], []
+    streams, lengths = list[grain.MapDataset](), []
     for canvas, members in canvases.grouped(canvases.windows(dataset, data), data).items():
         own = np.zeros_like(factors)
         own[members] = factors[members]

@@ -58,8 +58,8 @@ class Network(faster_rcnn.Network):
         if truth is None or truth.masks is None:
             if train and truth is not None:
                 raise UserError(
-                    "Mask R-CNN learns from instance masks, and these batches have none.\nGive it "
-                    "a dataset with masks and leave data.masks on, or use --config=faster_rcnn."
+                    "Mask R-CNN learns from instance masks. The dataset has no masks, or "
+                    "data.masks is off.\nFor boxes alone, use --config=faster_rcnn."
                 )
             return Outputs(stages, objects, logits)
         if targets is None:

@@ -89,7 +89,7 @@ class MaskScores:
             theirs = np.flatnonzero(np.isin(truth.labels, (label, ANY_CLASS)))
             rows = np.zeros(len(ours), self._row)
             rows["image"], rows["rank"], rows["score"] = image, range(len(ours)), found.scores[ours]
-            pair = [masks[i] for i in ours], [true[i] for i in theirs]
+            pair = [masks[i] for i in ours], [true[i] for i in theirs.tolist()]
             rows["verdict"] = _judge(*pair, crowd[theirs], ignored[:, theirs])
             self._rows[label] += rows.tobytes()
 

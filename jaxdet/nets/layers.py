@@ -191,6 +191,23 @@ def _unstrided_conv(x: Image, kernel: Array, window: Window) -> Image:
     return plain_conv(x, kernel, window)
 
 
+def _canonical_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
+    """Both gradients as convolutions in the one layout that a CPU runs fast.
+
+    XLA finds that layout by itself, but not inside a loop, such as that of gradient accumulation.
+    """
+    spread, back = _spread(dy, x, window)
+    swapped = Window(kernel.shape[0], window.dilation, window.stride, "valid")
+    sums = plain_conv(window.pad(x).swapaxes(0, 3), dy.transpose(1, 2, 0, 3), swapped)
+    dkernel = sums[:, : window.size, : window.size].transpose(1, 2, 0, 3)
+    return plain_conv(spread, kernel[::-1, ::-1].swapaxes(2, 3), back), dkernel
+
+
+@_with_gradient(_canonical_gradient)
+def _canonical_conv(x: Image, kernel: Array, window: Window) -> Image:
+    return plain_conv(x, kernel, window)
+
+
 def plain_normalize(
     x: Image, scale: Array, bias: Array, epsilon: float
 ) -> tuple[Image, Array, Array]:
@@ -251,7 +268,7 @@ def _cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] |
     if window.size == window.stride and window.dilation == 1:
         return _patch_conv
     if inputs < _MIN_WIDTH or x.size > _MAX_ELEMENTS:
-        return None
+        return _canonical_conv
     return _unstrided_conv if window.stride == 1 else _matmul_conv
 
 

@@ -18,7 +18,7 @@ def crop_masks(
     masks: UInt8[Array, "r m m"],
     boxes: Float[Array, "r 4"],
     windows: Float[Array, "r 4"],
-    image_size: tuple[int, int],
+    image_size: tuple[int, ...],
     *,
     size: int = 28,
     aligned: bool = True,

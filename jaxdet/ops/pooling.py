@@ -50,7 +50,7 @@ def align_taps(
     count = samples or jnp.ceil(extent / size).clip(1, most)
     within = jnp.arange(most)
     points = start + (jnp.arange(size)[:, None] + (within + 0.5) / count) * (extent / size)
-    real = (within < count) & (points >= -1) & (points <= length)
+    real = (within < count) & ((extent > 0) | (samples > 0)) & (points >= -1) & (points <= length)
     return _linear(points.clip(0, length - 1), real / count, length)
 
 

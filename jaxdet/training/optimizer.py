@@ -9,7 +9,7 @@ import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet.nets.freezing import Path, check_patterns, matches
+from jaxdet.nets.freezing import check_patterns, matches
 
 
 def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
@@ -62,7 +62,7 @@ def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformat
         flat = traverse_util.flatten_dict(updates)
         check_patterns("optimizer.multipliers", (pattern for pattern, _ in factors), flat)
 
-        def one(path: Path, update: Any) -> Any:
+        def one(path: Any, update: Any) -> Any:
             factor = next((factor for pattern, factor in factors if matches(pattern, path)), 1.0)
             return None if update is None else factor * update
 

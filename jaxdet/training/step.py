@@ -118,9 +118,13 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
             step + 1, state.seed, _filled(new, old), optimizer_state, average
         ), metrics
 
+    # On a CPU, XLA drops the barrier around a recomputation, and then merges it with the original.
+    keeps_barriers = config.model.get("style", {}).get("remat") and jax.default_backend() == "cpu"
+    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else None
     return jax.jit(
         train_step,
         in_shardings=(devices.replicated(), devices.by_image()),
         out_shardings=devices.replicated(),
         donate_argnums=0,
+        compiler_options=options,
     )

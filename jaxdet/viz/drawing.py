@@ -69,8 +69,10 @@ def draw(
 
 
 def sheet(images: Sequence[np.ndarray], columns: int) -> np.ndarray:
-    """Images of one size, in whole rows, with white between them."""
-    framed = [np.pad(image, [(2, 2), (2, 2), (0, 0)], constant_values=255) for image in images]
+    """Images in whole rows, with white between them."""
+    room = np.max([image.shape for image in images], 0) + (2, 2, 0)  # noqa: RUF005
+    margins = (np.column_stack([(2, 2, 0), room - image.shape]) for image in images)
+    framed = [np.pad(*pair, constant_values=255) for pair in zip(images, margins, strict=True)]
     return np.vstack([np.hstack(framed[i : i + columns]) for i in range(0, len(framed), columns)])
 
 

@@ -18,18 +18,24 @@ from jaxdet.training.step import initial_state, make_step
 from tests.references import ROOT
 from tests.samples import TINY, flags
 
-pytestmark = pytest.mark.xdist_group("contract")  # One worker, which then compiles each step once.
+# A detector stays on one worker, which then compiles each of its steps once. Mask R-CNN runs all of
+# Faster R-CNN's code, so the quick tests do without the latter.
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
+    for name in detectors.builtin_names()
+    for marks in [[pytest.mark.slow] if name == "faster_rcnn" else []]
+]
 
 
-@pytest.fixture(scope="module", params=detectors.builtin_names())
+@pytest.fixture(scope="module", params=NAMES)
 def name(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def overrides(blocks):
+def overrides(outlined):
     return TINY | {
-        "data.path": str(blocks),
+        "data.path": str(outlined),
         "train.steps": 6,
         "train.checkpoint_every": 3,
         "train.ema": 0.9,
@@ -121,14 +127,15 @@ def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
     }
     model = jaxdet.train(jaxdet.load_config(name, overrides | changes), tmp_path)
     dataset = jaxdet.open_dataset(overrides["data.path"])
-    scores, _, detections = model.evaluate(dataset)
+    detections = {}
+    scores = model.evaluate(dataset, detections.__setitem__).scores
     assert scores["AP50"] > 0.95
     assert scores["AP"] > 0.7
     # Evaluation hands the truth to the detector, for its loss. The detections must not use it.
-    for seen, blind in zip(
-        detections, model.predict([example.image for example in dataset]), strict=True
-    ):
-        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), seen, blind)
+    close = functools.partial(np.testing.assert_allclose, atol=1e-3)
+    for index, blind in enumerate(model.predict([example.image for example in dataset])):
+        jax.tree.map(close, detections[index], blind)
+    assert blind.masks is None or scores["mask/AP"] > 0.7
 
 
 def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_path):

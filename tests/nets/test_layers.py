@@ -24,7 +24,9 @@ CASES = [
     ("_depthwise_conv", Window(5, 2, padding="same"), 6, 6),
     ("_depthwise_conv", Window(3, dilation=2), 6, 6),
     ("_depthwise_conv", Window(3, 2, padding="valid"), 6, 6),
-    (None, Window(7, 2), 3, 1),
+    ("_canonical_conv", Window(7, 2), 3, 1),
+    ("_canonical_conv", Window(3, 2, padding="same"), 3, 1),
+    ("_canonical_conv", Window(3, dilation=2), 3, 1),
     (None, Window(3), 6, 2),
 ]
 

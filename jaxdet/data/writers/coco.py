@@ -1,5 +1,6 @@
 """COCO JSON in the official layout: `annotations/instances_SPLIT.json` and `SPLIT/`."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import msgspec
 
 from jaxdet.data.dataset import Dataset, Id
-from jaxdet.data.masks import as_segmentation
+from jaxdet.data.masks import Rle, as_segmentation
 from jaxdet.data.writers.exported import Splits, class_ids, image_ids, named_images, put
+from jaxdet.runtime import scratch_file
 from jaxdet.structs import Instances
 
 LOSES = ()
@@ -32,21 +34,35 @@ def write(splits: Splits, folder: Path) -> None:
         put(folder / "annotations" / f"instances_{split}.json", msgspec.json.encode(content))
 
 
-def results(dataset: Dataset, detections: Sequence[Instances]) -> bytes:
-    """A results file, in the ids of the dataset's own annotations, or those that `write` gives."""
-    own = dataset.class_ids
-    ids = [own.get(name) if own else 1 + label for label, name in enumerate(dataset.class_names)]
-    rows = [
-        dict(
-            image_id=image_id, category_id=ids[label], bbox=[x1, y1, x2 - x1, y2 - y1], score=score
-        )
-        for image_id, found in zip(image_ids(dataset), detections, strict=True)
-        for (x1, y1, x2, y2), label, score in zip(
-            found.boxes.tolist(), found.labels.tolist(), found.scores.tolist(), strict=True
-        )
-        if ids[label] is not None
-    ]
-    return msgspec.json.encode(rows)
+class Results:
+    """A results file, in the ids of the dataset's own annotations, or those that `write` gives.
+
+    Its rows wait on disk, since the masks of a large split would not fit in memory.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        own, names = dataset.class_ids, dataset.class_names
+        self._categories = [own.get(name) if own else 1 + i for i, name in enumerate(names)]
+        self._images, self._rows = image_ids(dataset), scratch_file(self)
+
+    def add(self, index: int, found: Instances, masks: Sequence[Rle] | None) -> None:
+        for i, (x1, y1, x2, y2) in enumerate(found.boxes.tolist()):
+            if (category := self._categories[found.labels[i]]) is not None:
+                row = dict(
+                    image_id=self._images[index],
+                    category_id=category,
+                    bbox=[x1, y1, x2 - x1, y2 - y1],
+                    score=found.scores[i].item(),
+                    **(dict(segmentation=masks[i]) if masks else {}),
+                )
+                self._rows.write(b"," * bool(self._rows.tell()) + msgspec.json.encode(row))
+
+    def write(self, path: Path) -> None:
+        self._rows.seek(0)
+        with path.open("wb") as file:
+            file.write(b"[")
+            shutil.copyfileobj(self._rows, file)
+            file.write(b"]")
 
 
 def _annotations(

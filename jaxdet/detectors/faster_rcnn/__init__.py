@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import ops
 from jaxdet.conventions import detection_limit
-from jaxdet.detectors.faster_rcnn.samples import Answers, draw, stage_loss
+from jaxdet.detectors.faster_rcnn.samples import Answers, Sample, draw, stage_loss
 from jaxdet.detectors.faster_rcnn.settings import ModelSettings
 from jaxdet.devices import per_image
 from jaxdet.errors import UserError
@@ -95,9 +95,10 @@ class Network(nn.Module):
                 "Faster R-CNN needs maps of one width, with as many anchors in every cell. Name "
                 "one map in model.features, or use a pyramid as model.neck."
             )
-        anchors, per_cell = np.concatenate([x.reshape(-1, 4) for x in levels]), levels[0].shape[2]
+        anchors: Any = np.concatenate([level.reshape(-1, 4) for level in levels])
+        per_cell = levels[0].shape[2]
         head = ProposalHead(Style(**model.style), rpn.channels, per_cell, name="rpn")
-        codes, logits = zip(*lax.stop_gradient([head(x) for x in values]), strict=True)
+        codes, logits = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *map(head, values))
         least = 2 * self.limit if self.limit > 100 else 0  # Crowded images need more.
 
         @per_image
@@ -114,12 +115,12 @@ class Network(nn.Module):
                 scales=rpn.box_scales,
             )
 
-        proposals = propose(jnp.concatenate(codes, 1), jnp.concatenate(logits, 1), given.sizes)
+        proposals = propose(*lax.stop_gradient((codes, logits)), given.sizes)
         if given.truth is None:
             return Outputs(proposals, None)
 
         @per_image
-        def sampled_windows(values: list[Array], given: Given) -> tuple[Any, Array]:
+        def sampled_windows(values: list[Array], given: Any) -> tuple[Sample, Array]:
             inside = (ops.clip(anchors, _window(given.sizes)) == anchors).all(1)
             usable = inside | (not rpn.inside_only)
             sample = draw(

@@ -1,0 +1,1 @@
+"""Other systems' files in; configs and variables out. Only the entry points import this."""
