@@ -52,6 +52,7 @@ def resnet18_fpn(config: ConfigDict) -> None:
     model.head.width = 256
     model.roi.samples = 128
     config.init.backbone = "timm/resnet18.a1_in1k"
+    config.data.resize = "shorter_side"
     config.train.update(batch_size=4, epochs=12, min_steps=1000)
     config.train.update(freeze=("backbone/stem", "backbone/layer1_*"), frozen_norm=True)
     config.optimizer.update(name="adamw", learning_rate=1e-3, weight_decay=0.05)

@@ -26,9 +26,8 @@ Padding = Literal["symmetric", "same", "valid"]
 
 ACTIVATIONS: dict[ActivationName, Activation] = {"relu": nn.relu, "relu6": nn.relu6}
 
-# A dense convolution stays plain if its input is too thin for matrix products to gain, or too large
-# for the copies of it that they need.
-_MIN_WIDTH, _MAX_ELEMENTS = 8, 2**24
+_MIN_WIDTH = 8  # On a thinner input, a dense convolution gains nothing from matrix products.
+_MAX_ELEMENTS = 2**24  # The copies that those need are made of so much of a batch at a time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,13 +175,23 @@ def _unstrided_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> t
     (k, _, inputs, outputs), reach = kernel.shape, window.offsets[-1]
     margins = [(reach - before, reach - after) for before, after in window.pads(x)]
     dx = plain_conv(dy, kernel[::-1, ::-1].swapaxes(2, 3), window._replace(padding=tuple(margins)))
-    # Shift `x` across and `dy` down: one product of the k copies of each holds all k * k taps.
-    across = jnp.concatenate(window.slide(window.pad(x), axis=2), -1)
-    down = jnp.concatenate(
-        [jnp.pad(dy, [(0, 0), (i, reach - i), (0, 0), (0, 0)]) for i in window.offsets], -1
-    )
-    products = across.reshape(-1, k * inputs).T @ down.reshape(-1, k * outputs)
-    return dx, products.reshape(k, inputs, k, outputs).transpose(2, 0, 1, 3)
+
+    def products(x: Image, dy: Image) -> Array:
+        # Shift `x` across and `dy` down: one product of the k copies of each holds all k * k taps.
+        across = jnp.concatenate(window.slide(window.pad(x), axis=2), -1)
+        down = jnp.concatenate(
+            [jnp.pad(dy, [(0, 0), (i, reach - i), (0, 0), (0, 0)]) for i in window.offsets], -1
+        )
+        return across.reshape(-1, k * inputs).T @ down.reshape(-1, k * outputs)
+
+    b = len(x)
+    count = next((n for n in range(1, b) if b % n == 0 and x.size <= n * _MAX_ELEMENTS), b)
+    if count == 1:
+        total = products(x, dy)
+    else:
+        parts = [array.reshape(count, -1, *array.shape[1:]) for array in (x, dy)]
+        total = lax.map(lambda pair: products(*pair), parts).sum(0)
+    return dx, total.reshape(k, inputs, k, outputs).transpose(2, 0, 1, 3)
 
 
 @_with_gradient(_unstrided_gradient)
@@ -267,7 +276,7 @@ def _cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] |
         return _matmul_conv
     if window.size == window.stride and window.dilation == 1:
         return _patch_conv
-    if inputs < _MIN_WIDTH or x.size > _MAX_ELEMENTS:
+    if inputs < _MIN_WIDTH:
         return _canonical_conv
     return _unstrided_conv if window.stride == 1 else _matmul_conv
 

@@ -55,6 +55,17 @@ def test_tuned_convolution_equals_plain(form, window, channels, groups):
             np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
 
 
+def test_a_large_batch_gives_its_kernel_gradient_in_parts(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.standard_normal(shape, np.float32) for shape in [(6, 5, 7, 8), (3, 3, 8, 4)])
+    monkeypatch.setattr(layers, "_MAX_ELEMENTS", x.size // 3)
+    tuned, plain = (
+        value_and_gradients(lambda *a, t=t: layers.conv(*a, Window(3), Style(tuned=t)), x, kernel)
+        for t in (True, False)
+    )
+    np.testing.assert_allclose(tuned[2], plain[2], atol=1e-4)
+
+
 @pytest.mark.parametrize("window", [Window(3, 2), Window(2, 2, padding="same"), Window(3)], ids=str)
 def test_tuned_pooling_equals_plain_with_ties(window):
     x = np.random.default_rng(0).integers(-3, 2, (2, 9, 12, 4)).astype(np.float32)

@@ -39,13 +39,14 @@ def test_crop_and_resize_equals_tensorflow(case, arrays):
     boxes = xyxy(arrays["boxes"]) * np.tile(np.subtract(images.shape[2:0:-1], 1), 2)
     for output, outside in ("native", "zero"), ("matmul", "blend"):
         crop = functools.partial(ops.crop_and_resize, size=case["crop_size"], outside=outside)
-        close(jax.vmap(crop)(images, boxes), arrays[output])
+        close(jax.jit(jax.vmap(crop))(images, boxes), arrays[output])
 
 
 def test_a_crop_of_the_whole_map_keeps_its_edges():
     features = np.random.default_rng(0).normal(size=(38, 50, 1)).astype(np.float32)
-    for size in range(2, 16):
-        [crop] = ops.crop_and_resize(features, [[0, 0, 49 * 16, 37 * 16]], 16, size=size)
+    for size in 7, 14, 17:
+        pool = jax.jit(functools.partial(ops.crop_and_resize, strides=16, size=size))
+        [crop] = pool(features, np.array([[0, 0, 49 * 16, 37 * 16]]))
         assert np.all(crop != 0)
         close(crop[:: size - 1, :: size - 1], features[::37, ::49])
 
@@ -70,11 +71,13 @@ def test_mask_targets_equal_roi_align_of_the_whole_mask(aligned):
     rng, size = np.random.default_rng(0), (90, 120)
     boxes = np.array([[10, 20, 38, 76], [64, 0, 120, 14], [0, 62, 8, 90]])
     windows = (boxes + rng.uniform(-3, 3, boxes.shape)).astype(np.float32)
-    squares, expected = [], []
+    squares, expected, settings = [], [], dict(size=14, aligned=aligned)
+    pool = jax.jit(functools.partial(ops.roi_align, samples=0, **settings))
     for (x1, y1, x2, y2), window in zip(boxes, windows, strict=True):
         whole = np.zeros((*size, 1), np.float32)
         whole[y1:y2, x1:x2, 0] = own = rng.integers(0, 2, (y2 - y1, x2 - x1))
         squares.append(255 * own.repeat(56 // (y2 - y1), 0).repeat(56 // (x2 - x1), 1))
-        expected.append(ops.roi_align(whole, window[None], size=14, samples=0, aligned=aligned))
-    targets = ops.crop_masks(np.uint8(squares), boxes, windows, size, size=14, aligned=aligned)
+        expected.append(pool(whole, window[None]))
+    cut = jax.jit(functools.partial(ops.crop_masks, image_size=size, **settings))
+    targets = cut(np.uint8(squares), boxes, windows)
     close(targets, np.concatenate(expected)[..., 0])

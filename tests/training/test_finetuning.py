@@ -87,8 +87,8 @@ def test_accumulation_and_rematerialisation_change_no_update(blocks):
     _, whole, metrics = stepped(blocks, 2, **apart)
     _, parts, means = stepped(blocks, 2, **apart, train__accumulate=4, model__style__remat=True)
     assert parts.step == 2
-    assert jax.device_get(means) == pytest.approx(jax.device_get(metrics), rel=0.02)
-    assert means["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
+    for name in "loss", "gradient_norm", "positives":
+        assert float(means[name]) == pytest.approx(float(metrics[name]), rel=1e-4)
     close = lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4)  # noqa: E731
     jax.tree.map(close, whole.variables, parts.variables)
 

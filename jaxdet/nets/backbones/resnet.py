@@ -18,7 +18,7 @@ class _Residual(nn.Module):
     style: Style
     width: int
     stride: int
-    dilation: int
+    dilations: tuple[int, int]  # Up to the strided convolution, and after it.
     bottleneck: bool
 
     @nn.compact
@@ -26,11 +26,11 @@ class _Residual(nn.Module):
         block = functools.partial(ConvBlock, self.style)
         if self.bottleneck:
             y = block(self.width, 1, name="unit1")(x, train)
-            y = block(self.width, 3, self.stride, self.dilation, name="unit2")(y, train)
+            y = block(self.width, 3, self.stride, self.dilations[0], name="unit2")(y, train)
             y = block(4 * self.width, 1, activation=None, name="unit3")(y, train)
         else:
-            y = block(self.width, 3, self.stride, self.dilation, name="unit1")(x, train)
-            y = block(self.width, 3, 1, self.dilation, activation=None, name="unit2")(y, train)
+            y = block(self.width, 3, self.stride, self.dilations[0], name="unit1")(x, train)
+            y = block(self.width, 3, 1, self.dilations[1], activation=None, name="unit2")(y, train)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
             x = block(y.shape[-1], 1, self.stride, activation=None, name="shortcut")(x, train)
         return nn.relu(x + y)
@@ -51,8 +51,7 @@ class ResNet(Backbone):
             x = max_pool(x, Window(3, 2, padding=self.style.padding), self.style)
         strides, dilations = (1, *self.strides)[: level - 1], (1, 1, *self.dilations)[:level]
         for i in range(_BLOCKS[self.depth][level - 2]):
-            # The first block still reads the stage before, at that one's dilation.
-            window = (1, dilations[-1]) if i else (strides[-1], dilations[-2])
+            window = (1, dilations[-1:] * 2) if i else (strides[-1], dilations[-2:])
             name = f"layer{level - 1}_{i}"
             x = _Residual(self.style, 16 * 2**level, *window, self.depth >= 50, name=name)(x, train)
         return {f"c{level}": FeatureMap(x, 4 * math.prod(strides))}
