@@ -67,6 +67,8 @@ def resnet50_fpn(config: ConfigDict) -> None:
     model.nms = dict(score_threshold=0.05)
     config.init.backbone = "timm/resnet50.a1_in1k"
     config.data.update(size=(800, 1333), resize="shorter_side")
+    # Objects appear as at a shorter side of 640 to 800 pixels.
+    config.data.augment = (dict(name="scale_jitter", scales=(0.8, 1), shift=0), dict(name="flip"))
     config.train.update(steps=90_000, batch_size=16)
     config.train.update(freeze=("backbone/stem", "backbone/layer1_*"), frozen_norm=True)
     config.optimizer.update(name="sgd", learning_rate=0.02, weight_decay=1e-4)
@@ -121,7 +123,7 @@ def torchvision(config: ConfigDict) -> None:
     model.pooler = dict(name="roi_align", aligned=False)
     model.rpn, model.roi = {}, {}
     config.init.backbone = ""
-    config.data.update(resample="torchvision", paste="torchvision")
+    config.data.update(resample="torchvision", paste="torchvision", augment=("flip",))
     config.train.update(steps=0, batch_size=2, epochs=12, min_steps=500)
     config.optimizer.learning_rate = 0.005
     config.eval.update(pad_to=32, batch_size=1)

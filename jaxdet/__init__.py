@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxdet.inference import Model
     from jaxdet.structs import Batch, Detector, Instances
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Batch",
     "Detector",

@@ -50,7 +50,9 @@ def test_the_head_on_sampled_windows_equals_the_head_on_the_whole_map():
 
 def test_what_the_stages_never_learn_from(blocks):
     """An ignore region is neither object nor background; nor is an anchor past the edge."""
-    batch, outputs = traced(blocks, {"model.rpn.inside_only": True, "model.anchors.scale": 2, "data.augment": ()})
+    batch, outputs = traced(
+        blocks, {"model.rpn.inside_only": True, "model.anchors.scale": 2, "data.augment": ()}
+    )
     batch = batch.replace(truth=batch.truth.replace(ignore=batch.truth.labels == 0))
     found = jax.device_get(jax.jit(outputs)(batch))
     regions = batch.truth.boxes[batch.truth.ignore]

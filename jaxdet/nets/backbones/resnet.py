@@ -18,7 +18,7 @@ class _Residual(nn.Module):
     style: Style
     width: int
     stride: int
-    dilations: tuple[int, int]  # Up to the strided convolution, and after it.
+    dilations: tuple[int, ...]  # Up to the strided convolution, and after it.
     bottleneck: bool
 
     @nn.compact
