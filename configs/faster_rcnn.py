@@ -122,7 +122,6 @@ def torchvision(config: ConfigDict) -> None:
     model.anchors = dict(name="rounded")
     model.pooler = dict(name="roi_align", aligned=False)
     model.rpn, model.roi = {}, {}
-    config.init.backbone = ""
     config.data.update(resample="torchvision", paste="torchvision", augment=("flip",))
     config.train.update(steps=0, batch_size=2, epochs=12, min_steps=500)
     config.optimizer.learning_rate = 0.005

@@ -59,7 +59,6 @@ def torchvision(config: ConfigDict) -> None:
     model.matcher.force = "ties"
     model.box_loss.beta, model.normalize = 0, "image"
     model.top_k, model.nms.max_detections = dict(per_map=1000), 300
-    config.init.backbone = ""
     config.data.update(size=(800, 1333), resize="shorter_side", resample="torchvision")
     config.data.augment = ("flip",)
     config.train.update(batch_size=2, min_steps=500)

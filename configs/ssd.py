@@ -111,6 +111,6 @@ def torchvision(config: ConfigDict) -> None:
     model.top_k = dict(per_class=400)
     config.init.backbone = ""
     config.data.update(resample="torchvision", pixel_origin=0)
-    config.train.update(steps=0, batch_size=8, min_steps=500, freeze=("backbone/conv1_*",))
+    config.train.update(steps=0, batch_size=8, min_steps=500)
     config.optimizer.update(learning_rate=5e-4, clip_norm=10, warmup=0.05)
     config.eval.protocols = ("coco",)

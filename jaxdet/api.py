@@ -19,7 +19,7 @@ from jaxdet.training import loop
 from jaxdet.training.checkpoints import read_variables
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
-from jaxdet.transfer import Weights, check_fit
+from jaxdet.transfer import Weights, check_fit, only
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,24 @@ def train(config: ConfigDict | PathLike, workdir: PathLike) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
     tune_process()
     config = _given(config)
+    if config.init.names and not _is_foreign(config.init.checkpoint):
+        raise UserError("--names is for a file of weights in init.checkpoint. Leave it out.")
     loop.train(config, Workdir(workdir), _initial_weights)
     return load(workdir, config=config)
 
 
+def _is_foreign(checkpoint: str) -> bool:
+    path = Path(checkpoint).expanduser()
+    return path.is_file() or (path.suffix.lower() in state_dicts.SUFFIXES and not path.is_dir())
+
+
 def _initial_weights(config: ConfigDict) -> Weights:
-    path = Path(config.init.checkpoint).expanduser()
-    if path.is_dir() or not (path.exists() or path.suffix.lower() in state_dicts.SUFFIXES):
+    if not _is_foreign(config.init.checkpoint):
         return stored_weights(config)
+    path = Path(config.init.checkpoint).expanduser()
     weights = torchvision.read_weights(path, config, config.init.names)
     if not torchvision.has_conventions(config):
-        log.warning(
-            "These weights learnt with the anchors and input of --config=%s.", weights.config
-        )
+        log.warning("These weights learnt with other anchors. %s", weights.advice)
     return weights
 
 
@@ -76,8 +81,10 @@ def load(
         if checkpoint != "best":
             raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
         return _with_weights(override(_given(source), overrides or {}), Path(weights), names)
-    if isinstance(source, ConfigDict) or names is not None:
-        raise UserError("A config, or --names, goes with --weights. A workdir needs neither.")
+    if isinstance(source, ConfigDict) or str(source).endswith(":torchvision") or names is not None:
+        raise UserError(
+            "A config, or --names, goes with --weights (weights=). Else give a workdir."
+        )
     folder = Workdir(source)
     with watch_imports() as vouched:
         if config is not None:
@@ -87,23 +94,29 @@ def load(
         stored = complete(folder.read_config())
     resolved = override(stored, overrides or {})
     step, variables = read_variables(folder, checkpoint, averaged=resolved.train.ema > 0)
-    model = Model(resolved, variables, step)
-    found = Weights(os.fspath(source), variables, resolved.data.class_names)
-    check_fit(found, abstract_variables(resolved, model.detector))
-    return model
+    return _fitted(resolved, Weights(os.fspath(source), variables, resolved.data.class_names), step)
 
 
 def _with_weights(config: ConfigDict, path: Path, names: PathLike | None) -> Model:
     if (path := path.expanduser()).is_dir():
         raise UserError(f"--weights: {path} is a folder. Open a training run with --workdir.")
     weights = torchvision.read_weights(path, config, os.fspath(names or config.init.names))
-    config.data.class_names = weights.class_names or ("1",)
+    config.data.class_names = weights.class_names or ("object",)  # Its class layer is missing.
     config.data.size = config.data.size or (config.data.max_side,) * 2
-    model = Model(config, jax.device_put(weights.variables, devices.replicated()))
-    check_fit(weights, abstract_variables(config, model.detector))
+    model = _fitted(config, weights)
     if not torchvision.has_conventions(config):
         raise UserError(
             f"The weights in {path} have this config's shapes, but learnt with other anchors, and "
-            f"would give wrong boxes.\nUse --config={weights.config}."
+            f"would give wrong boxes.\n{weights.advice}"
         )
+    return model
+
+
+def _fitted(config: ConfigDict, weights: Weights, step: int = 0) -> Model:
+    model = Model(config, {}, step)
+    wanted = abstract_variables(config, model.detector)
+    if config.model.get("proposals_only"):  # The first stage of a whole detector will do.
+        weights = weights._replace(variables=only(weights.variables, wanted))
+    check_fit(weights, wanted)
+    model.variables = jax.device_put(weights.variables, devices.replicated())
     return model

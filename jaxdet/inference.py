@@ -19,6 +19,7 @@ from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.masks import Rle
 from jaxdet.errors import UserError
+from jaxdet.evaluation.coco import PROPOSAL_COUNTS
 from jaxdet.evaluation.masks import MaskScores
 from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
 
@@ -186,11 +187,12 @@ class Model:
         dataset = dataset.for_scoring(class_names)
         limit = settings.max_detections or detection_limit(dataset.most_objects())
         kept, totals, count = {}, collections.defaultdict[str, float](float), 0
+        most = max(limit, *PROPOSAL_COUNTS) if "proposals" in self.protocols else limit
         masks = MaskScores(class_names, limit)
         for index, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
             views, parts, losses = zip(*group, strict=True)
             found = tiles.merge([view.tile for view in views], parts)
-            found = found.take(slice(limit)) if len(views) > 1 else found
+            found = found.take(slice(most)) if len(views) > 1 else found
             if found.masks is not None and dataset.has_masks:
                 rles = self.rles(found, dataset.records[index].size)
                 masks.add(index, *dataset.outlined_truth(index), found, rles)

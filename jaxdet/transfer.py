@@ -20,8 +20,8 @@ class Weights(NamedTuple):
     origin: str  # For messages.
     variables: Variables
     class_names: tuple[str, ...]
-    sources: Mapping[str, str] | None = None  # For a foreign file: its own name for each array,
-    config: str = ""  # and the built-in config that it is meant for.
+    advice: str = "A trained model's architecture cannot be overridden."  # If they do not fit.
+    sources: Mapping[str, str] | None = None  # A foreign file's own name for each array.
 
 
 def _flat(variables: Variables) -> dict[str, Tensor]:
@@ -38,12 +38,12 @@ def _title(weights: Weights, name: str) -> str:
 
 
 def _misfits(weights: Weights, variables: Variables) -> list[str]:
-    """Wrong shapes first, since they say most about what the weights are."""
+    """Wrong shapes and strange arrays first, since they say most about the weights."""
     found, wanted = shapes(weights.variables), shapes(variables)
     names = [name for name in {**wanted, **found} if found.get(name) != wanted.get(name)]
     return [
         f"{_title(weights, name)} is {found.get(name, 'absent')}, not {wanted.get(name, 'absent')}"
-        for name in sorted(names, key=lambda name: name not in found or name not in wanted)
+        for name in sorted(names, key=lambda name: (name not in found, name not in wanted))
     ]
 
 
@@ -52,14 +52,16 @@ def check_fit(weights: Weights, variables: Variables) -> None:
     if misfits := _misfits(weights, variables):
         listing = "".join(f"  {text}\n" for text in misfits[:3])
         more = f"  and {len(misfits) - 3} more\n" if len(misfits) > 3 else ""
-        mend = (
-            f"The nearest built-in config is --config={weights.config}."
-            if weights.config
-            else "A trained model's architecture cannot be overridden."
-        )
         raise UserError(
-            f"The weights in {weights.origin} do not fit the config:\n{listing}{more}{mend}"
+            f"The weights in {weights.origin} do not fit the config:\n{listing}{more}{weights.advice}"
         )
+
+
+def only(variables: Variables, like: Variables) -> Variables:
+    """Without the arrays that `like` has no place for."""
+    names = _flat(like)
+    kept = {name: array for name, array in _flat(variables).items() if name in names}
+    return traverse_util.unflatten_dict(kept, sep="/")
 
 
 def _by_class(
@@ -81,7 +83,7 @@ def _by_class(
 def transfer(
     fresh: Variables, class_names: Sequence[str], weights: Weights, with_one_more: Shapes
 ) -> Variables:
-    """`fresh`, with every stored array of the same name and shape in place of its own.
+    """The stored arrays that have a place in `fresh`: those of the same name and shape.
 
     An array that is longer in a model `with_one_more` class has columns by class. It takes those of
     the classes whose names the weights know.
@@ -117,7 +119,8 @@ def transfer(
         for title, is_known in ("keep their weights", True), ("start fresh", False):
             if names := [n for n in class_names if (n in weights.class_names) == is_known]:
                 log.info("Classes that %s: %s", title, first_few(names, 10))
-    return traverse_util.unflatten_dict(ours, sep="/")
+    taken = {name: array for name, array in ours.items() if outcomes[name] != "fresh"}
+    return traverse_util.unflatten_dict(taken, sep="/")
 
 
 def _table(outcomes: Mapping[str, str], skipped: Sequence[str]) -> str:

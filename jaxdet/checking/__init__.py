@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from jaxdet.data.layout import rank
 from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.errors import UserError
-from jaxdet.inference import abstract_variables
 from jaxdet.training import start
+from jaxdet.training.step import make_step
 from jaxdet.viz import plots
 from jaxdet.viz.drawing import draw, encode, sheet
 
@@ -86,13 +87,20 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     training = splits.for_training()
     scored = {name: splits.for_scoring(name, training.class_names) for name in splits.eval_names}
     config = start.resolve(config, training, scored)
-    abstract_variables(config, detectors.build(config, len(training.class_names)))
+    detector = detectors.build(config, len(training.class_names))
+    first = loader.train_batches(training, config)[0]
+    make_step(config, detector).trace(start.abstract_state(config, detector), first)
     boxes, views = audit.placed_boxes(training, config.data)
     grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
     whole = copy.deepcopy(config)
     whole.data.size = canvases.extent(config.data)
     report = anchors.examine(boxes, views, whole, *grids(whole)) if grids else None
-    return ConfigAudit(config, training, boxes, audit.remarks(training, scored, boxes), report)
+    remarks = audit.remarks(training, scored, boxes)
+    if not Path(config.init.checkpoint).expanduser().exists():
+        remarks.append(
+            f"init.checkpoint is not here, and a new run needs it: {config.init.checkpoint}"
+        )
+    return ConfigAudit(config, training, boxes, remarks, report)
 
 
 def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:

@@ -60,6 +60,10 @@ def train(flags: Namespace) -> None:
 def evaluate(flags: Namespace) -> None:
     scores_file, results_file = (_result_file(flags, name) for name in ("json", "results"))
     model = _load(flags)
+    if results_file and model.class_names != model.config.data.class_names:
+        raise UserError(
+            "--results: COCO's file needs classes, and proposals have none. Use predict."
+        )
     split, dataset = _to_score(flags, model)
     results = coco.Results(dataset) if results_file else None
 

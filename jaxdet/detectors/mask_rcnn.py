@@ -94,8 +94,5 @@ class Network(faster_rcnn.Network):
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
-    if config.model.proposals_only:
-        raise UserError(
-            "model.proposals_only is for --config=faster_rcnn: proposals have no masks."
-        )
-    return faster_rcnn.build(config, num_classes, Network)
+    kind = faster_rcnn.Network if config.model.proposals_only else Network
+    return faster_rcnn.build(config, num_classes, kind)

@@ -32,12 +32,13 @@ def column_names(columns: int, file: str) -> tuple[str, ...]:
         if not (path := Path(file).expanduser()).is_file():
             raise UserError(f"--names: there is no file {path}.")
         names = read_lines(path, ReadOptions())
-        if len(names) == columns - 1 and names[0].strip("_").lower() != "background":
+        if 0 < len(names) == columns - 1 and names[0].strip("_").lower() != "background":
             names.insert(0, _BACKGROUND)
         if len(names) != columns:
             raise UserError(
                 f"--names: {path} has {len(names)} lines, but the weights have {columns - 1} "
                 "classes and a background. Give one name a line, in the order of their labels."
+                + ("\nCOCO's own weights need no --names." if columns == 91 else "")
             )
     elif columns == len(names):
         log.info("The weights have COCO's 91 labels, and take its names. --names gives others.")

@@ -67,6 +67,7 @@ _CONFIGS = {
     "params/head/class_tower0/kernel": "retinanet:torchvision",
     "params/backbone/scale": "ssd:torchvision",
 }
+_MODELS = "fasterrcnn_resnet50_fpn, maskrcnn_resnet50_fpn, retinanet_resnet50_fpn and ssd300_vgg16"
 
 
 def _our_name(name: str) -> str | None:
@@ -139,11 +140,13 @@ def read_weights(path: Path, config: ConfigDict, names: str) -> Weights:
     if counters and config.model.get("style", {}).get("norm_epsilon") == 0:
         variables |= {name: x + 1e-5 for name, x in arrays.items() if name.endswith("/var")}
     columns = _columns(arrays)
-    labels = column_names(columns, names) if columns > 1 else ()
+    labels = column_names(columns, names) if columns else ()
     # RetinaNet has a sigmoid for label 0 as for any other, and can detect it.
     class_names = labels if variant.startswith("retinanet") else labels[1:]
     tree = traverse_util.unflatten_dict(variables, sep="/")
-    return Weights(str(path), tree, class_names, sources, variant)
+    is_known = "unknown" not in tree
+    advice = f"They are meant for --config={variant}." if is_known else f"jaxdet reads {_MODELS}."
+    return Weights(str(path), tree, class_names, advice, sources)
 
 
 def has_conventions(config: ConfigDict) -> bool:

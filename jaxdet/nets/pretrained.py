@@ -50,6 +50,8 @@ def load_backbone(backbone: Backbone, variables: Variables, source: str) -> Vari
         theirs = theirs.transpose(2, 3, 1, 0) if theirs.ndim == 4 else theirs  # OIHW to HWIO.
         if theirs.shape != ours.shape:
             misfits.append(f"{name} is {theirs.shape}, not {ours.shape}")
+        if path[-1] == "var" and backbone.style.norm_epsilon == 0:
+            theirs = theirs + 1e-5  # timm's epsilon, without which a dead channel is infinite.
         flat[path] = theirs.astype(ours.dtype)
     misfits = misfits or _surplus_blocks(arrays, variables)
     if misfits:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices
@@ -18,6 +19,7 @@ from jaxdet.errors import UserError, first_few
 from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
+from jaxdet.nets.freezing import frozen_paths
 from jaxdet.nets.layers import Style
 from jaxdet.structs import Detector, Variables
 from jaxdet.training.checkpoints import read_state, read_variables
@@ -76,15 +78,24 @@ def initial_variables(
     # This runs once, so optimising it would take several times longer than it saves.
     init = jax.jit(detector.init, compiler_options={"xla_backend_optimization_level": 0})
     variables = init(jax.random.key(config.seed), blank_images(config))
+    ours, taken = flatten_dict(variables), {}
     if weights:
         names = config.data.class_names
         wider = abstract_variables(config, detectors.build(config, len(names) + 1))
-        return transfer(variables, names, weights, shapes(wider))
-    if config.init.backbone:
-        log.info("Loading the backbone from %s.", config.init.backbone)
-        backbone = BACKBONES.bind(config.model.backbone)(Style())
-        return pretrained.load_backbone(backbone, variables, config.init.backbone)
-    return variables
+        taken = flatten_dict(transfer(variables, names, weights, shapes(wider)))
+    lacking = [path for path in ours if path[1] == "backbone" and path not in taken]
+    if (source := config.init.backbone) and (lacking or not weights):
+        log.info("Loading %d arrays of the backbone from %s.", len(lacking), source)
+        backbone = BACKBONES.bind(config.model.backbone)(Style(**config.model.get("style", {})))
+        loaded = flatten_dict(pretrained.load_backbone(backbone, variables, source))
+        taken |= {path: loaded[path] for path in lacking}
+    held = frozen_paths(config.train, variables) - taken.keys()
+    if random := sorted("/".join(path[1:]) for path in held if ours[path].ndim > 1):
+        fault = f"train.freeze holds kernels that start from random values: {first_few(random, 3)}."
+        if weights:
+            raise UserError(f"{fault}\nFreeze only what init.checkpoint has weights for.")
+        log.warning("%s --config.train.freeze= frees them.", fault)
+    return unflatten_dict(ours | taken)
 
 
 def placed(config: ConfigDict, variables: Variables) -> TrainState:
@@ -94,12 +105,15 @@ def placed(config: ConfigDict, variables: Variables) -> TrainState:
     )
 
 
+def abstract_state(config: ConfigDict, detector: Detector) -> TrainState:
+    variables = abstract_variables(config, detector)
+    return jax.eval_shape(functools.partial(initial_state, config), variables)
+
+
 def resumed_state(
     config: ConfigDict, detector: Detector, workdir: Workdir, step: int
 ) -> TrainState:
-    variables = abstract_variables(config, detector)
-    like = jax.eval_shape(functools.partial(initial_state, config), variables)
-    return read_state(workdir, step, like, config.seed)
+    return read_state(workdir, step, abstract_state(config, detector), config.seed)
 
 
 def stored_weights(config: ConfigDict) -> Weights:

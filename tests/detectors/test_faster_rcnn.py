@@ -129,6 +129,8 @@ def test_proposals_alone_are_trained_and_scored_by_recall(blocks, tmp_path):
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["val/proposals/R50@10"] == 1
     assert last["val/proposals/AR100"] > 0.5
+    assert "head" not in model.variables["params"]
+    assert run("eval", f"--workdir={tmp_path}", f"--results={tmp_path}/results.json")[0] == 2
     assert not {"val/AP", "train/loss/class"} & set(last)
     [found] = model.predict([jaxdet.open_dataset(blocks)[0].image])
     assert {model.class_names[label] for label in found.labels} == {"object"}

@@ -62,8 +62,12 @@ def test_unknown_and_misshapen_arrays_are_named(arrays, tmp_path):
     odd = {"roi_heads.box_head.fc6.weight": np.zeros((3, 5)), "keypoint.weight": np.zeros(2)}
     few = {name: x for name, x in arrays.items() if name.startswith("rpn")}
     safetensors.numpy.save_file(few | odd, path := tmp_path / "odd.safetensors")
-    with pytest.raises(UserError, match=r"fc6.weight \S+ \S+ is \(5, 3\), not \(12544, 1024\)"):
+    with pytest.raises(
+        UserError, match=r"fc6.weight \S+ \S+ is \(5, 3\), not \(12544, 1024\)"
+    ) as e:
         jaxdet.load("faster_rcnn:torchvision", weights=path)
+    assert "keypoint.weight is (2,), not absent" in str(e.value)
+    assert "jaxdet reads fasterrcnn_resnet50_fpn" in str(e.value)
 
 
 def test_predict_and_eval_take_a_config_and_weights(weights, names, blocks, tmp_path):
@@ -117,6 +121,7 @@ def test_names_with_or_without_the_background(tmp_path):
     for text in "a\n", "background\na\n", "a\nb\nc\nd", "":
         with pytest.raises(UserError, match="2 classes and a background"):
             column_names(3, write(tmp_path / "n.txt", text))
+    assert column_names(1, write(tmp_path / "n.txt", "cell")) == ("cell",)
     coco = column_names(91, "")
     assert (len(set(coco)), coco[1], coco[18], coco[90]) == (91, "person", "dog", "toothbrush")
 

@@ -112,6 +112,7 @@ def test_they_save_memory(change, blocks):
         (dict(train__freeze="*"), "nothing to train"),
         (dict(optimizer__multipliers="body=0.1"), "multipliers: 'body' matches no variable"),
         (dict(optimizer__multipliers="backbone"), "a pattern and a factor"),
+        (dict(init__names="names.txt"), "--names is for a file of weights"),
         (dict(train__accumulate=3), "multiple of 3"),
         (dict(model__style__norm_epsilon=0), "norm_epsilon above 0"),
     ],
@@ -155,6 +156,7 @@ def test_classes_keep_their_columns_by_name(name, overrides):
     }
     if name == "mask_rcnn":
         columns["head/box/bias"] = [x for k in range(0, 12, 3) for x in (k + 2, -1, -1, k)]
+    assert merged.keys() == flat(fresh).keys()
     for key, array in merged.items():
         wanted = columns.get(key.removeprefix("params/").replace("kernel", "bias"))
         assert (array == (np.arange(array.shape[-1]) if wanted is None else wanted)).all(), key
@@ -182,6 +184,26 @@ def test_reordered_classes_detect_as_before(blocks, tmp_path):
     )
     np.testing.assert_allclose(new.scores, old.scores, atol=1e-5)
     np.testing.assert_array_equal(new.labels, 1 - old.labels)
+
+
+def test_a_checkpoint_without_the_backbone_never_leaves_it_frozen_at_random(blocks, monkeypatch):
+    _, _, stored, _ = prepared(blocks, model__backbone__widths=(4, 4, 4, 4))
+    config, detector, _, _ = prepared(blocks, train__freeze="backbone")
+    weights = Weights("", stored, config.data.class_names)
+    with pytest.raises(UserError, match="random values: backbone/down3/conv/kernel"):
+        start.initial_variables(config, detector, weights)
+
+    config.init.backbone = "imagenet"
+    sevens = lambda _, variables, __: jax.tree.map(lambda x: 0 * x + 7, variables)  # noqa: E731
+    monkeypatch.setattr(start.pretrained, "load_backbone", sevens)
+    for name, array in flat(start.initial_variables(config, detector, weights)).items():
+        assert (array == 7).all() == ("/backbone/" in name)
+
+
+def test_check_finds_what_would_stop_training(blocks):
+    overrides = TINY_SSD | {"data.path": blocks, "optimizer.multipliers": "body=2"}
+    status, _, err = run("check", "--config=ssd", *flags(overrides))
+    assert (status, "'body' matches no variable" in err) == (2, True)
 
 
 def test_nothing_that_fits_is_an_error():

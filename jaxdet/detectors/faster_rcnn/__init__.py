@@ -76,7 +76,7 @@ class Network(nn.Module):
     ) -> tuple[Outputs, list[FeatureMap]]:
         maps, backbone = feature_maps(self.model, images, train)
         outputs = self.first_stage(maps, images.shape[1:3], given, train)
-        if self.model.proposals_only and not self.is_initializing():
+        if self.model.proposals_only:
             return outputs, maps
         return self.second_stage(outputs, maps, backbone, given, train), maps
 

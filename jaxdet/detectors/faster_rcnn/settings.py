@@ -64,7 +64,7 @@ class ModelSettings(Settings):
         name="argmax", positive=0.7, negative=0.3, force="ties"
     )
     rpn: RPNSettings = pydantic.Field(default_factory=RPNSettings)
-    proposals_only: bool = False  # True: the second stage neither learns nor runs.
+    proposals_only: bool = False  # True: there is no second stage.
     pooler: Annotated[Any, POOLERS.check] = "roi_align"
     head: Annotated[Any, BOX_HEADS.check] = "mlp"
     roi: ROISettings = pydantic.Field(default_factory=ROISettings)
