@@ -38,24 +38,25 @@ def small(config: ConfigDict) -> None:
         dict(name="color_jitter"),
     )
     config.train.ema = 0.99
-    config.optimizer.update(name="muon", learning_rate=0.01, weight_decay=0.02)
+    config.optimizer.update(name="muon", learning_rate=0.02, weight_decay=0.02)
 
 
 def resnet18_fpn(config: ConfigDict) -> None:
     small(config)
     model = config.model
     model.backbone = dict(name="resnet18")
+    model.features = ("c2", "c3", "c4", "c5")
     model.neck = dict(name="fpn", channels=64, extra_levels=1, extra="subsample")
     model.rpn.update(channels=64, train_top_k=400, train_proposals=300)
     model.rpn.update(test_top_k=400, test_proposals=300)
     model.pooler.samples = 2
     model.head.width = 256
-    model.roi.samples = 128
+    model.roi.update(samples=128, positive_share=0.25)
     config.init.backbone = "timm/resnet18.a1_in1k"
     config.data.resize = "shorter_side"
     config.train.update(batch_size=4, epochs=12, min_steps=1000)
     config.train.update(freeze=("backbone/stem", "backbone/layer1_*"), frozen_norm=True)
-    config.optimizer.update(name="adamw", learning_rate=1e-3, weight_decay=0.05)
+    config.optimizer.update(name="adamw", learning_rate=1.5e-3, weight_decay=0.05)
     config.optimizer.multipliers = {"backbone": 0.3}
 
 

@@ -40,3 +40,4 @@ def resnet50_fpn(config: ConfigDict) -> None:
 def torchvision(config: ConfigDict) -> None:
     _extend(config, "torchvision")
     config.model.mask_pooler = dict(name="roi_align", size=14, aligned=False)
+    config.data.mask_side = 224  # Its targets are cut from masks at the size of the image.

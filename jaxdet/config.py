@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from jaxdet import detectors
 from jaxdet.data.augment import AUGMENTATIONS
 from jaxdet.data.geometry import Resample, ResizeMode
+from jaxdet.data.masks import SIDE
 from jaxdet.data.options import SourceOptions
 from jaxdet.data.pasting import PasteRule
 from jaxdet.errors import UserError, suggest
@@ -59,6 +60,7 @@ class DataSettings(SourceOptions):
     resample: Resample = "opencv"
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
     masks: bool = False  # Whether batches carry instance masks.
+    mask_side: Annotated[int, pydantic.Field(ge=8, le=512)] = SIDE  # Of their squares.
     paste: PasteRule = "exact"  # How a predicted mask is laid over its box.
     workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
     cache_mb: Natural = 512  # A training split that fits in this is decoded only once.

@@ -52,9 +52,8 @@ def check_fit(weights: Weights, variables: Variables) -> None:
     if misfits := _misfits(weights, variables):
         listing = "".join(f"  {text}\n" for text in misfits[:3])
         more = f"  and {len(misfits) - 3} more\n" if len(misfits) > 3 else ""
-        raise UserError(
-            f"The weights in {weights.origin} do not fit the config:\n{listing}{more}{weights.advice}"
-        )
+        fault = f"The weights in {weights.origin} do not fit the config"
+        raise UserError(f"{fault}:\n{listing}{more}{weights.advice}")
 
 
 def only(variables: Variables, like: Variables) -> Variables:

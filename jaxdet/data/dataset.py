@@ -195,12 +195,12 @@ class Dataset:
         ignore = truth.ignore | np.array([mask is None for mask in masks], bool)
         return truth.replace(ignore=ignore, areas=areas), rles
 
-    def example(self, index: int, masks: bool = True) -> Example:
+    def example(self, index: int, masks: bool = True, side: int = SIDE) -> Example:
         record, truth = self.records[index], self.truth(index)
         if masks and self.has_masks:
             pairs = zip(self.masks(index), self.rows(index)["box"], strict=True)
-            squares = [over_box(mask, box, record.size) for mask, box in pairs]
-            truth = truth.replace(masks=np.array(squares, np.uint8).reshape(-1, SIDE, SIDE))
+            squares = [over_box(mask, box, record.size, side) for mask, box in pairs]
+            truth = truth.replace(masks=np.array(squares, np.uint8).reshape(-1, side, side))
         return Example(record.name, record.pixels(), truth)
 
     def take(self, indices: Sequence[int] | np.ndarray) -> Self:

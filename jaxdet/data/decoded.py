@@ -18,7 +18,7 @@ from jaxdet.runtime import cache_dir, scratch_file
 
 
 def cached_reader(dataset: Dataset, data: ConfigDict) -> Callable[[int], Example]:
-    read = functools.partial(dataset.example, masks=data.masks)
+    read = functools.partial(dataset.example, masks=data.masks, side=data.mask_side)
     if 3 * dataset.sizes.prod(1).sum() <= data.cache_mb * 2**20:
         return functools.cache(lambda index: jax.tree.map(_read_only, read(index)))
     return _OnDisk(dataset, read, tile_size(data)) if tile_size(data) else read

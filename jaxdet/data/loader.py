@@ -121,10 +121,10 @@ def eval_batches(
         index, tile = pieces[number]
         if size:
             with lock:
-                example = recent(index, data.masks)
+                example = recent(index, data.masks, data.mask_side)
             example = crop(example, *tile.window, min_visible=0.5)
         else:
-            example = dataset.example(index, data.masks)
+            example = dataset.example(index, data.masks, data.mask_side)
         item, placement = place(example, data, canvas)
         return item, View(index, tile, placement)
 

@@ -52,27 +52,27 @@ def from_png(data: bytes, size: Size) -> np.ndarray | None:
     return None if image is None else (np.atleast_3d(image).max(2) > 0).view(np.uint8)
 
 
-def over_box(mask: Mask | None, box: np.ndarray, size: Size) -> np.ndarray:
-    """uint8 `[SIDE, SIDE]`, 0 to 255, stretched over the box. All 0 for an object with no mask."""
+def over_box(mask: Mask | None, box: np.ndarray, size: Size, side: int = SIDE) -> np.ndarray:
+    """uint8 `[side, side]`, 0 to 255, stretched over the box. All 0 for an object with no mask."""
     if not isinstance(mask, list):
         if mask is None:
-            return np.zeros((SIDE, SIDE), np.uint8)
+            return np.zeros((side, side), np.uint8)
         left, top = np.floor(box[:2]).astype(int)
         right, bottom = np.ceil(box[2:]).astype(int)
         window = 255 * np.ascontiguousarray(as_bitmap(mask, size)[top:bottom, left:right])
         # At four times the size, then averaged, so that a thin part is not stepped over.
-        step = (box[2:] - box[:2]) / (4 * SIDE)
+        step = (box[2:] - box[:2]) / (4 * side)
         matrix = np.column_stack([np.diag(step), box[:2] - (left, top) + (step - 1) / 2])
         fine = cv2.warpAffine(
             window,
             matrix,
-            (4 * SIDE, 4 * SIDE),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+            (4 * side, 4 * side),
+            flags=cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP,
             borderMode=cv2.BORDER_REPLICATE,
         )
     else:
-        fine = np.zeros((4 * SIDE, 4 * SIDE), np.uint8)
+        fine = np.zeros((4 * side, 4 * side), np.uint8)
         for points in mask:  # One at a time: drawn together, their overlaps would be holes.
-            placed = (points - box[:2]) / (box[2:] - box[:2]) * 4 * SIDE - 0.5
+            placed = (points - box[:2]) / (box[2:] - box[:2]) * 4 * side - 0.5
             cv2.fillPoly(fine, [(16 * placed.clip(-(2**14), 2**14)).astype(np.int32)], 255, shift=4)
-    return cv2.resize(fine, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    return cv2.resize(fine, (side, side), interpolation=cv2.INTER_AREA)

@@ -75,21 +75,18 @@ def test_detections(case, index):
     numbers = np.array(model.class_names, int)[found.labels]
     gaps = abs(boxes[:, None] - found.boxes).max(2) + (labels[:, None] != numbers)
     found = found.take(gaps.argmin(1))
-    print("boxes", gaps.min(1).max(), "scores", abs(found.scores - scores).max())
     assert gaps.min(1).max() < 0.05
     np.testing.assert_allclose(found.scores, scores, atol=1e-4, rtol=0)
     if found.masks is not None:
-        ours = model.paste(found, image.shape)
+        # A pixel whose score is within the tolerance of a half may fall either way.
+        ours, wider = (
+            model.paste(found.replace(masks=found.masks + 255 * nudge), image.shape)
+            for nudge in (-1e-4, 1e-4)
+        )
         theirs = np.unpackbits(expected[f"{index}/masks"], -1, image.shape[1]).astype(bool)
-        assert np.median(theirs.sum((1, 2))) > 50
-        shared, union = (ours & theirs).sum((1, 2)), (ours | theirs).sum((1, 2))
-        print("mask IoU", (shared[union > 0] / union[union > 0]).min())
-        assert (shared >= 0.99 * union).all()
-
-
-def exact_square(mask, box, size):
-    x1, y1, x2, y2 = box.astype(int)
-    return 255 * mask[y1:y2, x1:x2].repeat(224 // (y2 - y1), 0).repeat(224 // (x2 - x1), 1)
+        assert theirs.any((1, 2)).sum() >= 30
+        assert (ours != wider).sum() < 0.01 * theirs.sum()
+        assert ((wider & theirs).sum((1, 2)) >= 0.99 * (ours | theirs).sum((1, 2))).all()
 
 
 def test_losses(case, monkeypatch):
@@ -97,16 +94,13 @@ def test_losses(case, monkeypatch):
     data = model.config.data
     scenes = list(record.scenes(None if data.resize == "stretch" else data.size))
     canvas = canvases.canvas_for(scenes[0][0].shape[:2], data, pad_to=32)
-
-    def batch(square):
-        items = []
-        for image, boxes, labels, masks in scenes:
-            squares = [square(*pair, image.shape[:2]) for pair in zip(masks, boxes, strict=True)]
-            labels = [model.class_names.index(str(label)) for label in labels]
-            truth = jaxdet.Instances.of(boxes, labels, masks=np.array(squares))
-            items.append(loader.place(Example("", image, truth), data, canvas)[0])
-        return loader.collate(items, 5, 2)
-
+    items = []
+    for image, boxes, labels, masks in scenes:
+        pairs = zip(masks, boxes, strict=True)
+        squares = np.array([over_box(*pair, image.shape[:2], data.mask_side) for pair in pairs])
+        labels = [model.class_names.index(str(label)) for label in labels]
+        truth = jaxdet.Instances.of(boxes, labels, masks=squares)
+        items.append(loader.place(Example("", image, truth), data, canvas)[0])
     monkeypatch.setattr(sampling, "_priorities", lambda key, n: 1 - jnp.arange(1, n + 1) / (n + 1))
 
     @jax.jit
@@ -117,11 +111,6 @@ def test_losses(case, monkeypatch):
         )
         return model.detector.loss(outputs, batch.truth, params=variables["params"], **context)[0]
 
-    terms = jax.tree.map(float, losses(model.variables, batch(exact_square)))
+    terms = jax.tree.map(float, losses(model.variables, loader.collate(items, 5, 2)))
     wanted = {TERMS[key[5:]]: float(x) for key, x in expected.items() if key.startswith("loss/")}
-    print({name: (wanted[name], abs(terms[name] - wanted[name])) for name in terms})
     assert terms == pytest.approx(wanted, abs=1e-4)
-    if data.masks:  # A dataset's own squares are of 56 cells, which blurs an outline a little.
-        blurred = float(losses(model.variables, batch(over_box))["mask"])
-        print("mask loss from a dataset's squares", abs(blurred - wanted["mask"]))
-        assert blurred == pytest.approx(wanted["mask"], rel=1e-3)

@@ -53,13 +53,10 @@ def pictures():
 
 
 def scenes(size):
-    """Two images at the model's own scale, with boxes, labels from 1, and masks.
-
-    Every side of a box divides 224, so a square of that size holds its mask exactly.
-    """
+    """Two images at the model's own scale, with boxes, labels from 1, and masks."""
     rng = np.random.default_rng(0)
     height, width = (300, 300) if size is None else (size[0], size[0] * 4 // 3)
-    for extra, sides in enumerate([[(112, 56), (32, 28), (56, 112)], [(112, 112), (56, 32)]]):
+    for extra, sides in enumerate([[(219, 61), (33, 25), (50, 117)], [(150, 171), (57, 38)]]):
         shape = (height, width) if size is None else (height, width - 19 * extra)
         corners = rng.integers(0, np.array(shape[::-1]) - sides)
         boxes, (y, x) = np.hstack([corners, corners + sides]), np.indices(shape) + 0.5
