@@ -68,7 +68,7 @@ def examine(
         return Fit(changes, sum(level.size for level in anchors) // 4, best_ious(sample, anchors))
 
     now, better = fit({}), list[Fit]()
-    tried = [fit(changes) for changes in _proposals(section, sample, config.data.size, len(grids))]
+    tried = [fit(changes) for changes in _proposals(section, sample, config.data.size, strides)]
     threshold = config.model.matcher.get("positive") or 0.5
 
     def merit(other: Fit) -> float:
@@ -117,14 +117,16 @@ def _typical(values: np.ndarray, count: int) -> tuple[float, ...]:
 
 
 def _proposals(
-    section: dict[str, Any], boxes: np.ndarray, size: Size, maps: int
+    section: dict[str, Any], boxes: np.ndarray, size: Size, strides: list[int]
 ) -> Iterator[dict[str, Any]]:
     """Settings of the same generator that are worth a try. A user's own generator has none."""
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     sides = np.sqrt(width * height)
     sizes: list[dict[str, Any]] = []
-    if section["name"] == "multiscale":
-        scales = [float(f"{scale:.2g}") for scale in np.geomspace(0.5, 16, 21)]
+    scales = [float(f"{scale:.2g}") for scale in np.geomspace(0.5, 16, 21)]
+    if section["name"] == "rounded":
+        sizes = [dict(sizes=tuple((round(s * step),) for step in strides)) for s in scales]
+    elif section["name"] == "multiscale":
         sizes = [
             dict(scale=s, scales_per_octave=n) for s, n in itertools.product(scales, (1, 2, 3))
         ]
@@ -134,7 +136,7 @@ def _proposals(
     elif section["name"] == "ssd":
         shares = sides / min(size) / np.sqrt(np.prod(section["base_size"]))
         lows, highs = np.quantile(shares, [(0, 0.02, 0.1), (0.9, 0.98, 1)])
-        ladders = (np.geomspace(*ends, maps + 1) for ends in itertools.product(lows, highs))
+        ladders = (np.geomspace(*ends, len(strides) + 1) for ends in itertools.product(lows, highs))
         sizes = [dict(scales=tuple(float(f"{step:.2g}") for step in steps)) for steps in ladders]
     ratios = [{}, *(dict(aspect_ratios=_typical(width / height, count)) for count in (1, 3, 5))]
     return (a | b for a, b in itertools.product(sizes, ratios))

@@ -73,7 +73,7 @@ class Outputs(struct.PyTreeNode):
     codes: Float[Array, "b n 4"]
     logits: Float[Array, "b n c"]  # Under a softmax, a column for the background comes first.
     anchors: Float[Array, "b n 4"]
-    per_map: tuple[int, ...] = struct.field(pytree_node=False)  # The anchors of each.
+    per_map: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The anchors of each.
 
 
 class Network(nn.Module):

@@ -6,17 +6,14 @@ and gives an array `[rows, columns, shapes, 4]` per map. An aspect ratio is widt
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
-import pydantic
 
 from jaxdet.errors import UserError
 from jaxdet.parts import Count, NonNegative, Parts, Positive, Positives
 
 Size = tuple[int, int]
 Pair = tuple[float, float]  # Height, then width; or y, then x.
-PerMap = Annotated[tuple[Positives, ...], pydantic.Field(min_length=1)]
 
 
 def _tile(grid: Size, stride: Pair, offset: Pair, base: Pair, shapes: Sequence[Pair]) -> np.ndarray:
@@ -118,13 +115,13 @@ def rounded_anchors(
     strides: Sequence[int],
     image_size: Size,
     *,
-    sizes: PerMap = ((32,), (64,), (128,), (256,), (512,)),  # In pixels.
+    sizes: tuple[Positives, ...] = (),  # Per map, in pixels. Empty: one of 8 strides.
     aspect_ratios: Positives = (2.0, 1.0, 0.5),
 ) -> list[np.ndarray]:
     """torchvision's anchors: on whole pixels, around cell corners `image // grid` pixels apart."""
     _one_per_map("sizes", sizes, grids)
     anchors = []
-    for grid, own in zip(grids, sizes, strict=True):
+    for grid, own in zip(grids, sizes or [(8 * step,) for step in strides], strict=True):
         step = image_size[0] // grid[0], image_size[1] // grid[1]
         shapes = [(size, ratio) for ratio in aspect_ratios for size in own]
         cell = _tile((1, 1), step, (0, 0), (1, 1), shapes).round()

@@ -18,12 +18,11 @@ from jaxdet.training.step import initial_state, make_step
 from tests.references import ROOT
 from tests.samples import TINY, flags
 
-# A detector stays on one worker, which then compiles each of its steps once. Mask R-CNN runs all of
-# Faster R-CNN's code, so the quick tests do without the latter.
+# A detector stays on one worker, which then compiles each of its steps once.
 NAMES = [
     pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
     for name in detectors.builtin_names()
-    for marks in [[pytest.mark.slow] if name == "faster_rcnn" else []]
+    for marks in [[pytest.mark.slow] if name.endswith("rcnn") else []]  # Three minutes each.
 ]
 
 

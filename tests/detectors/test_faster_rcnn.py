@@ -12,6 +12,7 @@ from jaxdet.nets.layers import Style
 from jaxdet.nets.region_heads import ProposalHead
 from jaxdet.ops.pooling import neighbourhoods
 from jaxdet.training import start
+from jaxdet.training.step import make_step
 from tests.references import real_data
 from tests.samples import TINY, TINY_RCNN, flags, run
 
@@ -94,6 +95,7 @@ def test_a_dilated_resnet_is_the_strided_one_at_every_pixel():
     np.testing.assert_allclose(fine.values[:, ::4, ::4], coarse.values, atol=1e-2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_map_with_the_last_stage_as_its_head_learns(blocks, tmp_path):
     c4 = {
         "model.backbone.widths": (16, 16, 16, 32),
@@ -155,10 +157,16 @@ def test_crowded_images_get_enough_proposals():
         *(f"mask_rcnn:{variant}" for variant in ("resnet18_fpn", "resnet50_fpn")),
     ],
 )
-def test_every_recipe_trains_and_scores(name, outlined, tmp_path):
+def test_every_recipe_traces_at_its_size_and_trains_when_shrunk(name, outlined, tmp_path):
+    dataset = jaxdet.open_dataset(outlined)
+    config = start.resolve(jaxdet.load_config(name), dataset, {"val": dataset})
+    detector, batch = detectors.build(config, 2), loader.train_batches(dataset, config)[0]
+    make_step(config, detector).trace(start.abstract_state(config, detector), batch)
+
     small = {"model.roi.samples": 8, "model.rpn.test_proposals": 8, "train.batch_size": 1}
     small |= {"init.backbone": "", "train.steps": 2, "eval.batch_size": 1, "data.size": (160, 192)}
     small |= {"optimizer.learning_rate": 1e-6, "data.path": outlined}
+    small |= {"model.backbone.depth": 18} if "resnet" in name else {}
     status, _, err = run(f"--config={name}", f"--workdir={tmp_path}", *flags(TINY | small))
     assert status == 0, err
     assert '"val/AP"' in (tmp_path / "metrics.jsonl").read_text()

@@ -70,6 +70,7 @@ def test_unknown_and_misshapen_arrays_are_named(arrays, tmp_path):
     assert "jaxdet reads fasterrcnn_resnet50_fpn" in str(e.value)
 
 
+@pytest.mark.slow
 def test_predict_and_eval_take_a_config_and_weights(weights, names, blocks, tmp_path):
     model = "--config=faster_rcnn:torchvision", f"--weights={weights}", *flags(SMALL)
     files = f"--input={blocks}/JPEGImages/val0.png", f"--output={tmp_path}/out", "--threshold=0"

@@ -94,15 +94,17 @@ def test_accumulation_and_rematerialisation_change_no_update(blocks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [{"train.accumulate": 4}, {"model.style.remat": True}])
-def test_they_save_memory(change, blocks):
+def test_they_save_memory(blocks):
     def scratch(overrides):
-        deep = {"data.size": 256, "model.backbone": "mobilenet_v2", "model.features": "c3,c4,c5"}
+        deep = {"data.size": 512, "model.features": "c5", "model.backbone.depths": (2, 6, 6, 1)}
+        deep |= {"model.backbone.widths": (8, 32, 128, 128), "optimizer.name": "sgd"}
         config, detector, variables, batches = prepared(blocks, **deep, **overrides)
         step = make_step(config, detector).lower(start.placed(config, variables), batches[0])
         return step.compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(change) < 0.75 * scratch({})
+    plain = scratch({})
+    assert scratch({"train.accumulate": 4}) < 0.5 * plain
+    assert scratch({"model.style.remat": True}) < 0.75 * plain
 
 
 @pytest.mark.parametrize(

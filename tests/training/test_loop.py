@@ -50,8 +50,8 @@ def test_what_a_run_records(blocks, tmp_path):
 def test_recent_periodic_and_best_checkpoints_stay_across_a_resume(blocks, tmp_path, monkeypatch):
     evaluate = Model.evaluate
 
-    def best_at_two(model, dataset):
-        return evaluate(model, dataset)._replace(scores={"AP": 0.9 if model.step == 2 else 0.1})
+    def best_at_two(model, *arguments):
+        return evaluate(model, *arguments)._replace(scores={"AP": 0.9 if model.step == 2 else 0.1})
 
     monkeypatch.setattr(Model, "evaluate", best_at_two)
     fields = dict(train__checkpoint_every=1, train__keep_every=5, eval__every=2)

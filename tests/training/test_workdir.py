@@ -67,7 +67,7 @@ def test_a_damaged_checkpoint_is_a_clear_error(workdir):
 
 
 def test_weights_that_do_not_fit_are_refused(workdir):
-    with pytest.raises(UserError, match=r"do not fit.*head"):
+    with pytest.raises(UserError, match=r"do not fit.*\n.*head"):
         jaxdet.load(workdir, overrides={"model.head.channels": 12})
 
 
