@@ -23,16 +23,20 @@ def edit(workdir, change):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_every_released_format_opens_and_resumes(version, blocks, tmp_path):
-    stored = GOLDEN / f"workdirs/v{version}"
+@pytest.mark.parametrize(
+    ("ending", "data"),
+    [("", "blocks"), pytest.param("_mask_rcnn", "outlined", marks=pytest.mark.slow)],
+)
+def test_every_released_format_opens_and_resumes(version, ending, data, request, tmp_path):
+    stored, blocks = GOLDEN / f"workdirs/v{version}{ending}", request.getfixturevalue(data)
     workdir = shutil.copytree(stored / "run", tmp_path / "moved")
     before, expected = contents(workdir), np.load(stored / "expected.npz")
     model = jaxdet.load(workdir)
     [found] = model.predict([expected["image"]], threshold=0.3)
-    assert (model.class_names, found.labels.tolist()) == (
-        ("blue", "red"),
-        expected["labels"].tolist(),
-    )
+    assert model.class_names == (("red", "blue") if ending else ("blue", "red"))
+    assert found.labels.tolist() == expected["labels"].tolist()
+    if "masks" in expected:
+        np.testing.assert_allclose(found.masks, expected["masks"], atol=0.1)
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=1e-2)
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-4)
     assert contents(workdir) == before

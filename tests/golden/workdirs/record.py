@@ -1,4 +1,4 @@
-"""Stores a tiny run in the current workdir format: `python -m tests.golden.workdirs.record`."""
+"""Stores tiny runs in the current workdir format: `python -m tests.golden.workdirs.record`."""
 
 import json
 import shutil
@@ -9,18 +9,22 @@ import numpy as np
 
 import jaxdet
 from jaxdet.training.workdir import FORMAT_VERSION
-from tests.samples import tiny_ssd, write_voc
+from tests.samples import TINY_RCNN, TINY_SSD, write_outlined, write_voc
+
+NARROW = {"model.neck.channels": 8, "model.head.width": 16, "model.mask_head.channels": 8}
+# By the ending of their folder's name: the config, its overrides, and what writes its data.
+RUNS = {
+    "": ("ssd", TINY_SSD, write_voc),
+    "_mask_rcnn": ("mask_rcnn", TINY_RCNN | NARROW, write_outlined),
+}
 
 
-def main():
-    folder = Path(__file__).with_name(f"v{FORMAT_VERSION}")
-    folder.mkdir()  # Fails if this format is already stored.
+def record(folder, name, overrides, write_data):
     with tempfile.TemporaryDirectory() as scratch:
-        data, run = write_voc(Path(scratch, "blocks")), Path(scratch, "run")
-        fields = dict(
-            train__steps=200, train__log_every=100, train__ema=0.9, optimizer__learning_rate=0.02
-        )
-        model = jaxdet.train(tiny_ssd(data, data__eval_splits="train", **fields), run)
+        data, run = write_data(Path(scratch, "blocks")), Path(scratch, "run")
+        fields = {"data.path": data, "data.eval_splits": "train", "optimizer.learning_rate": 0.02}
+        fields |= {"train.steps": 200, "train.log_every": 100, "train.ema": 0.9}
+        model = jaxdet.train(jaxdet.load_config(name, overrides | fields), run)
         image = jaxdet.open_dataset(data)[0].image
         shutil.copytree(run, folder / "run", ignore=shutil.ignore_patterns("tensorboard", ".lock"))
     for marker in folder.rglob("commit_success.txt"):
@@ -29,14 +33,12 @@ def main():
     config["data"]["path"] = "blocks"  # A dataset that is not at hand.
     (folder / "run/config.json").write_text(json.dumps(config, indent=2) + "\n")
     [found] = model.predict([image], threshold=0.3)
-    np.savez_compressed(
-        folder / "expected.npz",
-        image=image,
-        boxes=found.boxes,
-        labels=found.labels,
-        scores=found.scores,
-    )
+    masks = {} if found.masks is None else dict(masks=found.masks)
+    rows = dict(boxes=found.boxes, labels=found.labels, scores=found.scores, **masks)
+    np.savez_compressed(folder / "expected.npz", image=image, **rows)
 
 
 if __name__ == "__main__":
-    main()
+    for ending, recipe in RUNS.items():
+        if not (folder := Path(__file__).with_name(f"v{FORMAT_VERSION}{ending}")).exists():
+            record(folder, *recipe)
