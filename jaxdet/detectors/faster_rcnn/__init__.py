@@ -87,10 +87,7 @@ class Network(nn.Module):
         model, rpn, values = self.model, self.model.rpn, [m.values for m in maps]
         grids, strides = [x.shape[1:3] for x in values], [m.stride for m in maps]
         levels = ANCHORS.bind(model.anchors)(grids, strides, canvas)
-        if (
-            len({(x.shape[-1], level.shape[2]) for x, level in zip(values, levels, strict=True)})
-            > 1
-        ):
+        if len({x.shape[-1] for x in values}) > 1 or len({x.shape[2] for x in levels}) > 1:
             raise UserError(
                 "Faster R-CNN needs maps of one width, with as many anchors in every cell. Name "
                 "one map in model.features, or use a pyramid as model.neck."
@@ -129,7 +126,7 @@ class Network(nn.Module):
             return sample, neighbourhoods(values, sample.rows // per_cell)
 
         # Only the sampled anchors have a gradient. So the head runs again on their windows alone,
-        # which spares its backward pass over whole maps: a quarter of a step.
+        # which spares its backward pass over whole maps.
         sample, windows = sampled_windows(values, given)
         codes, logits = head(windows.reshape(len(windows), -1, *windows.shape[-2:]), stacked=True)
         own = per_cell * jnp.arange(sample.rows.shape[1]) + sample.rows % per_cell
