@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdet.nets import layers
+from jaxdet.nets import forms, layers
 from jaxdet.nets.layers import Style, Window
 
 # Each case names the form that it must reach, so that none is compared with itself.
@@ -45,7 +45,7 @@ def test_tuned_convolution_equals_plain(form, window, channels, groups):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2, 15, 14, channels), np.float32)
     kernel = rng.standard_normal((window.size, window.size, channels // groups, 6), np.float32)
-    assert layers._cpu_form(x, kernel, window) is (form and getattr(layers, form))
+    assert forms.cpu_conv(x, kernel, window) is (form and getattr(forms, form))
     plain = value_and_gradients(lambda *a: layers.conv(*a, window, Style(tuned=False)), x, kernel)
     for dtype, tolerance in ("float32", 1e-5), ("bfloat16", 3e-2):
         tuned = value_and_gradients(
@@ -58,7 +58,7 @@ def test_tuned_convolution_equals_plain(form, window, channels, groups):
 def test_a_large_batch_gives_its_kernel_gradient_in_parts(monkeypatch):
     rng = np.random.default_rng(0)
     x, kernel = (rng.standard_normal(shape, np.float32) for shape in [(6, 5, 7, 8), (3, 3, 8, 4)])
-    monkeypatch.setattr(layers, "_MAX_ELEMENTS", x.size // 3)
+    monkeypatch.setattr(forms, "_MAX_ELEMENTS", x.size // 3)
     tuned, plain = (
         value_and_gradients(lambda *a, t=t: layers.conv(*a, Window(3), Style(tuned=t)), x, kernel)
         for t in (True, False)
