@@ -1,12 +1,9 @@
 """The peer's side of `ssd_speed.py`: the same SSDLite, built from torchvision's parts.
 
-Runs in the peer's environment. Reads the name of a job per line, and answers in a line of JSON.
+Runs in the peer's environment.
 """
 
-import json
 import sys
-import time
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,6 +11,7 @@ import torchvision
 from torch import nn
 from torchvision.models.detection import ssd, ssdlite
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
+from torchvision_jobs import images_of, serve, training_step
 
 
 class Features(nn.Module):
@@ -66,38 +64,13 @@ def main(path: str, device: str) -> None:
     torch.backends.cudnn.benchmark = True
     case = dict(np.load(path))
     model = build(case).to(device, memory_format=torch.channels_last)
-    images = list(torch.tensor(case["images"], device=device).permute(0, 3, 1, 2) / 255)
-    targets = [
-        {
-            "boxes": torch.tensor(boxes, device=device),
-            "labels": 1 + torch.tensor(labels, device=device).long(),
-        }
-        for boxes, labels in zip(case["boxes"], case["labels"], strict=True)
-    ]
-    # At a rate of 0 a step does all its work, and the weights stay those of the other side.
-    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9, weight_decay=4e-5)
-
-    def train() -> float:
-        optimizer.zero_grad()
-        loss = torch.stack([*model.train()(images, targets).values()]).sum()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    images, train = images_of(case, device), training_step(model, case, device, 4e-5)
 
     @torch.inference_mode()
     def infer(count: int) -> list[float]:
         return model.eval()(images[:count])[0]["scores"].tolist()
 
-    jobs: dict[str, Callable] = {
-        "train": train,
-        "infer": lambda: infer(len(images)),
-        "infer_one": lambda: infer(1),
-    }
-    print(json.dumps(f"torchvision {torchvision.__version__}"), flush=True)
-    for line in sys.stdin:
-        start = time.perf_counter()
-        result = jobs[line.strip()]()  # Its result is on the host, so the device has finished.
-        print(json.dumps([time.perf_counter() - start, result]), flush=True)
+    serve({"train": train, "infer": lambda: infer(len(images)), "infer_one": lambda: infer(1)})
 
 
 if __name__ == "__main__":
