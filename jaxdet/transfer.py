@@ -126,10 +126,8 @@ def _table(outcomes: Mapping[str, str], skipped: Sequence[str]) -> str:
     """The arrays of each part of the network, counted by what became of them."""
     pairs = [*outcomes.items(), *((name, "skipped") for name in skipped)]
     counts = collections.Counter((name.split("/")[1], outcome) for name, outcome in pairs)
-    parts, columns = (
-        sorted({part for part, _ in counts}),
-        ("loaded", "by class", "fresh", "skipped"),
-    )
+    parts = sorted({part for part, _ in counts})
+    columns = "loaded", "by class", "fresh", "skipped"
     rows: list[list] = [
         ["", *columns],
         *([part, *(counts[part, c] for c in columns)] for part in parts),

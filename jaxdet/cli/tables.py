@@ -52,19 +52,17 @@ def print_scores(scores: Mapping[str, float], model: Model, title: str, objects:
     tile = tile_size(model.config.data)
     per = f"tile of {tile} pixels" if tile else "image"
     console.print(f"NMS keeps at most {model.max_detections(objects)} detections per {per}")
-    kinds = (
-        {"": "", "mask ": masks.PREFIX} if "coco" in model.protocols else {"mask ": masks.PREFIX}
-    )
-    if not any(key.startswith(masks.PREFIX) for key in scores):
-        del kinds["mask "]
-    for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
-        if kinds:
+    kinds = {"": ""} if "coco" in model.protocols else {}  # The prefix of keys, by a row's label.
+    if any(key.startswith(masks.PREFIX) for key in scores):
+        kinds["mask "] = masks.PREFIX
+        columns += ["mask/AP", "mask/AP50"]
+    if kinds:
+        for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
             table(keys, {kind + label: [p + key for key in keys] for kind, p in kinds.items()})
     if "proposals" in model.protocols:
         counts = [str(count) for count in coco.PROPOSAL_COUNTS]
         rows = {"AR": "AR", "R50": "R50@"}.items()
         table(counts, {row: [f"proposals/{key}{n}" for n in counts] for row, key in rows})
-    columns += ["mask/AP", "mask/AP50"] if "mask " in kinds else []
     if columns:
         per_class = {name: [f"{column}/{name}" for column in columns] for name in model.class_names}
         table(columns, per_class | {"(all)": columns})

@@ -78,10 +78,9 @@ class MaskScores:
         found: Instances,
         masks: Sequence[Rle],
     ) -> None:
-        """Unpadded rows, with a mask for each. Of equal scores, the lower image's comes first."""
-        areas = hotcoco.mask.area(list(true)) if truth.areas is None else truth.areas
+        """Unpadded rows with their masks, and true areas. A tie goes to the lower image."""
         crowd = truth.ignored()
-        ignored = crowd | _outside(np.array(areas))
+        ignored = crowd | _outside(truth.areas)
         np.add.at(self._objects, truth.labels[~crowd], ~ignored.T[~crowd])
         order = np.argsort(-found.scores, kind="stable")
         for label in np.unique(found.labels).tolist():

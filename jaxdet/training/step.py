@@ -98,10 +98,8 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
         step, old = state.step, state.variables
-        key, frozen = (
-            jax.random.fold_in(jax.random.key(state.seed), step),
-            frozen_paths(config.train, old),
-        )
+        key = jax.random.fold_in(jax.random.key(state.seed), step)
+        frozen = frozen_paths(config.train, old)
         trained = _without(frozen, old)["params"]
         gradients, (changed, metrics) = gradients_of(trained, old, batch, step, key)
         updates, optimizer_state = update(gradients, state.optimizer, trained)
@@ -114,9 +112,8 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
             average = _filled(moved, average)  # Averaging a constant would let rounding move it.
         metrics["gradient_norm"] = optax.tree.norm(gradients)
         metrics["learning_rate"] = state.optimizer.hyperparams["learning_rate"] * schedule(step)
-        return TrainState(
-            step + 1, state.seed, _filled(new, old), optimizer_state, average
-        ), metrics
+        variables = _filled(new, old)
+        return TrainState(step + 1, state.seed, variables, optimizer_state, average), metrics
 
     # On a CPU, XLA drops the barrier around a recomputation, and then merges it with the original.
     keeps_barriers = config.model.get("style", {}).get("remat") and jax.default_backend() == "cpu"
