@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 import jaxdet
-from jaxdet.viz.drawing import DRAWN_SCORE, draw
+from jaxdet.viz.drawing import draw
 
 
 def main(workdir: str, output: str) -> None:
@@ -19,7 +19,9 @@ def main(workdir: str, output: str) -> None:
             [(2, 2), (2, 2), (0, 0)],
             constant_values=255,
         )
-        for image, found in zip(images, model.predict(images, DRAWN_SCORE), strict=True)
+        for image, found in zip(
+            images, model.predict(images, model.config.eval.threshold), strict=True
+        )
     ]
     cv2.imwrite(
         output,

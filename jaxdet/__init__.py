@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxdet import ops
-    from jaxdet.api import load, train
+    from jaxdet.api import load, load_config, train
     from jaxdet.config import default_config
-    from jaxdet.config_files import load_config
     from jaxdet.data.splits import open_dataset
     from jaxdet.errors import UserError
     from jaxdet.inference import Model
     from jaxdet.structs import Batch, Detector, Instances
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Batch",
     "Detector",
@@ -37,7 +36,7 @@ _HOMES = {
     "UserError": "errors",
     "default_config": "config",
     "load": "api",
-    "load_config": "config_files",
+    "load_config": "api",
     "open_dataset": "data.splits",
     "train": "api",
 }

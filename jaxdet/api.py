@@ -1,66 +1,78 @@
 """The Python entry points. The commands call these same functions."""
 
-import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from jaxdet import devices
+from jaxdet import config_files, devices
 from jaxdet.config import complete
-from jaxdet.config_files import Overrides, load_config, override
+from jaxdet.config_files import Overrides, override
 from jaxdet.errors import UserError
 from jaxdet.inference import Model, abstract_variables
-from jaxdet.interop import state_dicts, torchvision
+from jaxdet.interop import foreign
+from jaxdet.interop.darknet.cfg import read_config
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
 from jaxdet.training.checkpoints import read_variables
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
-from jaxdet.transfer import Weights, check_fit, only
-
-log = logging.getLogger(__name__)
+from jaxdet.transfer import Weights, averaged, check_fit, only
 
 PathLike = str | os.PathLike[str]
 
 
-def _given(config: ConfigDict | PathLike) -> ConfigDict:
-    return load_config(config) if isinstance(config, str | os.PathLike) else complete(config)
+def load_config(name: PathLike, overrides: Overrides | None = None) -> ConfigDict:
+    """A config from `FILE.py`, `FILE.cfg` or a built-in name, with an optional `:VARIANT`.
+
+    `overrides` maps paths such as `train.steps` to values.
+    """
+    return _given(name, overrides, (overrides or {}).get("init.checkpoint"))
+
+
+def _given(
+    config: ConfigDict | PathLike, overrides: Overrides | None = None, weights: Any = None
+) -> ConfigDict:
+    """`weights` are those that it is for, which may tell how to read a cfg."""
+    if not isinstance(config, str | os.PathLike):
+        return override(config, overrides or {})
+    if not _is_cfg(config):
+        return config_files.load_config(config, overrides)
+    file, variant = config_files.file_and_variant(config)
+    tune_process()  # A cfg is scaled to the devices, and counting them starts JAX.
+    path = Path(str(weights)).expanduser() if weights else None
+    return read_config(Path(file).expanduser(), variant, overrides or {}, path)
+
+
+def _is_cfg(config: PathLike) -> bool:
+    file = Path(config_files.file_and_variant(config)[0]).expanduser()
+    return file.suffix.lower() == ".cfg" and not file.is_dir()
 
 
 def train(config: ConfigDict | PathLike, workdir: PathLike) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
     tune_process()
     config = _given(config)
-    if config.init.names and not _is_foreign(config.init.checkpoint):
-        raise UserError("--names is for a file of weights in init.checkpoint. Leave it out.")
+    foreign.prepare_training(config)
     loop.train(config, Workdir(workdir), _initial_weights)
     return load(workdir, config=config)
 
 
-def _is_foreign(checkpoint: str) -> bool:
-    path = Path(checkpoint).expanduser()
-    return path.is_file() or (path.suffix.lower() in state_dicts.SUFFIXES and not path.is_dir())
-
-
 def _initial_weights(config: ConfigDict) -> Weights:
-    if not _is_foreign(config.init.checkpoint):
-        return stored_weights(config)
-    path = Path(config.init.checkpoint).expanduser()
-    weights = torchvision.read_weights(path, config, config.init.names)
-    if not torchvision.has_conventions(config):
-        log.warning("These weights learnt with other anchors. %s", weights.advice)
-    return weights
+    path = foreign.file_of(config.init.checkpoint)
+    return foreign.initial_weights(path, config) if path else stored_weights(config)
 
 
 def load(
     source: ConfigDict | PathLike,
     *,
-    weights: PathLike | None = None,
+    weights: PathLike | Sequence[PathLike] | None = None,
     names: PathLike | None = None,
-    checkpoint: int | str = "best",
+    checkpoint: int | str | Sequence[int | str] = "best",
     overrides: Overrides | None = None,
     config: ConfigDict | PathLike | None = None,
     trust_code: bool = False,
@@ -69,19 +81,25 @@ def load(
 
     Args:
         source: A workdir or, with `weights`, a config.
-        weights: A file of another system's weights.
+        weights: A file of another system's weights. Of several, their mean.
         names: A text file that names the classes of `weights`, one a line.
-        checkpoint: `best` (the latest, where no best is kept), `latest`, or a step.
+        checkpoint: `best` (the latest, where no best is kept), `latest`, or a step. Of
+            several, their mean.
         overrides: Fields to change, such as `{"model.nms.iou_threshold": 0.6}`.
         config: The run's config, given again to vouch for the modules that it names.
         trust_code: Import whatever modules the workdir names.
     """
     tune_process()
+    steps = _several(checkpoint)
     if weights is not None:
-        if checkpoint != "best":
+        if steps != ["best"]:
             raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
-        return _with_weights(override(_given(source), overrides or {}), Path(weights), names)
-    if isinstance(source, ConfigDict) or str(source).endswith(":torchvision") or names is not None:
+        paths = [Path(path).expanduser() for path in _several(weights)]
+        named = {} if names is None else {"init.names": os.fspath(names)}
+        given = _given(source, {**(overrides or {}), **named}, paths[0])
+        return _fitted(given, foreign.whole_weights(paths, given))
+    is_config = isinstance(source, ConfigDict) or _is_cfg(source)
+    if is_config or str(source).endswith(":torchvision") or names is not None:
         raise UserError(
             "A config, or --names, goes with --weights (weights=). Else give a workdir."
         )
@@ -93,23 +111,16 @@ def load(
     with watch_imports(allowed=None if trust_code else vouched):
         stored = complete(folder.read_config())
     resolved = override(stored, overrides or {})
-    step, variables = read_variables(folder, checkpoint, averaged=resolved.train.ema > 0)
-    return _fitted(resolved, Weights(os.fspath(source), variables, resolved.data.class_names), step)
+    chosen = dict(read_variables(folder, step, averaged=resolved.train.ema > 0) for step in steps)
+    variables = averaged([*chosen.values()])
+    mean = Weights(os.fspath(source), variables, resolved.data.class_names)
+    return _fitted(resolved, mean, max(chosen))
 
 
-def _with_weights(config: ConfigDict, path: Path, names: PathLike | None) -> Model:
-    if (path := path.expanduser()).is_dir():
-        raise UserError(f"--weights: {path} is a folder. Open a training run with --workdir.")
-    weights = torchvision.read_weights(path, config, os.fspath(names or config.init.names))
-    config.data.class_names = weights.class_names or ("object",)  # Its class layer is missing.
-    config.data.size = config.data.size or (config.data.max_side,) * 2
-    model = _fitted(config, weights)
-    if not torchvision.has_conventions(config):
-        raise UserError(
-            f"The weights in {path} have this config's shapes, but learnt with other anchors, and "
-            f"would give wrong boxes.\n{weights.advice}"
-        )
-    return model
+def _several(given: Any) -> list[Any]:
+    if not (items := list(given) if isinstance(given, list | tuple) else [given]):
+        raise UserError("Give one or more checkpoints, or files of weights; the list is empty.")
+    return items
 
 
 def _fitted(config: ConfigDict, weights: Weights, step: int = 0) -> Model:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from ml_collections import ConfigDict
@@ -45,7 +45,26 @@ def _as_limit(limit: int) -> int:
     return limit
 
 
-Side = Annotated[int, pydantic.Field(ge=32, le=16_384)]
+def _as_range(ends: tuple[float, ...]) -> tuple[float, ...]:
+    if ends and (len(ends) != 2 or ends[0] > ends[1]):
+        raise ValueError("give the least and the greatest, or nothing")
+    return ends
+
+
+Extent = Annotated[int, pydantic.Field(ge=1, le=16_384)]
+Side = Annotated[Extent, pydantic.Field(ge=32)]
+Range = pydantic.AfterValidator(_as_range)
+
+
+class MultiscaleSettings(Settings):
+    """Training at other sizes than `data.size`, in multiples of 32. Off, without a range."""
+
+    factors: Annotated[tuple[Annotated[Positive, pydantic.Field(le=8)], ...], Range, OneOrMany] = ()
+    sides: Annotated[tuple[Side, ...], Range, OneOrMany] = ()  # Of squares. They replace `factors`.
+    every: Count = 10  # Steps between draws.
+    final: Literal["size", "largest"] = "size"  # What the run ends at,
+    final_steps: Natural = 0  # for so many steps,
+    final_share: Fraction = 0.0  # or for this share of the run, if that is more.
 
 
 class DataSettings(SourceOptions):
@@ -53,8 +72,9 @@ class DataSettings(SourceOptions):
     eval_splits: Names = ()  # Empty: the validation split.
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1  # Held out if it has none.
     repeat_threshold: Fraction = 0.0  # Images of classes in a smaller share of images come oftener.
-    size: Annotated[tuple[Side, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height and width.
+    size: Annotated[tuple[Extent, ...], pydantic.BeforeValidator(_as_size)] = ()  # Height, width.
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
+    multiscale: MultiscaleSettings = MultiscaleSettings()
     resize: ResizeMode = "stretch"
     buckets: Annotated[int, pydantic.Field(ge=1, le=8)] = 3  # Padded lengths, for `shorter_side`.
     resample: Resample = "opencv"
@@ -84,10 +104,30 @@ class TrainSettings(Settings):
     checkpoint_every: Count = 500
     keep: Annotated[int, pydantic.Field(ge=2)] = 2
     keep_every: Natural = 0
+    seen: Annotated[Natural, pydantic.Field(lt=2**63)] = 0  # Darknet's image counter, at step 0.
+    gpus: Count = 1  # The iterations of Darknet's that an update stands for.
+
+
+class PolicySettings(Settings):
+    """The schedule `darknet`, by the keys of a cfg's `[net]`."""
+
+    kind: Literal["constant", "steps", "step", "exp", "poly", "sigmoid", "random", "sgdr"] = (
+        "constant"
+    )
+    burn_in: Natural = 0
+    power: NonNegative = 4.0
+    steps: Annotated[tuple[int, ...], OneOrMany] = ()
+    scales: Annotated[tuple[NonNegative, ...], OneOrMany] = ()
+    step: Count = 1
+    scale: NonNegative = 1.0
+    gamma: float = 1.0
+    sgdr_cycle: Natural = 0  # 0: the whole run.
+    sgdr_mult: Count = 2
+    floor: NonNegative = 0.0  # Where a cycle ends, as a share of the peak.
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "muon", "sgd", "rmsprop"] = "adamw"
+    name: Literal["adamw", "adam", "muon", "sgd", "rmsprop"] = "adamw"
     learning_rate: NonNegative = 1e-3
     multipliers: Factors = ()  # Of the rate, by pattern. The first that matches counts.
     momentum: Decay = 0.9  # Adam's first beta.
@@ -95,7 +135,8 @@ class OptimizerSettings(Settings):
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.05  # On kernels. Decoupled in AdamW; L2 in the others.
     clip_norm: NonNegative = 10.0  # 0: no clipping.
-    schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
+    schedule: Literal["cosine", "linear", "steps", "constant", "darknet"] = "cosine"
+    policy: PolicySettings = PolicySettings()
     warmup: Decay = 0.05  # This and `drops` are shares of `train.steps`.
     final_factor: Fraction = 0.0  # Where `cosine` and `linear` end, as a share of the peak.
     drops: Annotated[tuple[Fraction, ...], OneOrMany] = (2 / 3, 8 / 9)  # Of `steps`.
@@ -114,12 +155,15 @@ class EvalSettings(Settings):
     max_detections: Annotated[Natural, pydantic.AfterValidator(_as_limit)] = 0
     keep_best: bool = True  # By the first protocol's AP on the first split.
     drawn: Natural = 4  # Images of each split that go to TensorBoard.
+    threshold: Fraction = 0.3  # The lowest score that is drawn there, and that `predict` keeps.
 
 
 class InitSettings(Settings):
     backbone: PathText = ""  # ImageNet weights: a name on huggingface.co, or a safetensors file.
     checkpoint: PathText = ""  # A workdir or a file of weights to start from, at step 0.
     names: PathText = ""  # A text file that names the classes of such a file, one a line.
+    classes: Natural = 0  # How many a Darknet file has. 0: as many as its size says.
+    keep_counter: bool = False  # True: go on from a Darknet file's place in the schedule.
 
 
 def _complete_model(model: Any) -> dict[str, Any]:
@@ -139,6 +183,13 @@ class Schema(Settings):
     optimizer: OptimizerSettings = pydantic.Field(default_factory=OptimizerSettings)
     eval: EvalSettings = pydantic.Field(default_factory=EvalSettings)
     init: InitSettings = pydantic.Field(default_factory=InitSettings)
+
+    @pydantic.model_validator(mode="after")
+    def _large_enough(self) -> Self:
+        least = getattr(detectors.find(self.model["name"]), "LEAST_SIDE", 32)
+        if min(self.data.size, default=least) < least:
+            raise ValueError(f"data.size is {self.data.size}. Its sides should be {least} or more.")
+        return self
 
 
 def as_plain(value: Any) -> Any:

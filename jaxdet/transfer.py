@@ -5,9 +5,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from flax import traverse_util
 
+from jaxdet.conventions import respelt
 from jaxdet.errors import UserError, first_few
 from jaxdet.structs import Tensor, Variables
 
@@ -63,6 +65,13 @@ def only(variables: Variables, like: Variables) -> Variables:
     return traverse_util.unflatten_dict(kept, sep="/")
 
 
+def averaged(several: Sequence[Variables]) -> Variables:
+    """The mean of each array, batch-norm statistics included."""
+    if len(several) == 1:
+        return several[0]
+    return jax.tree.map(lambda *x: np.mean(x, 0, dtype=float).astype(x[0].dtype), *several)
+
+
 def _by_class(
     fresh: Tensor, stored: Tensor, groups: int, ours: Sequence[str], theirs: Sequence[str]
 ) -> np.ndarray | None:
@@ -87,6 +96,8 @@ def transfer(
     An array that is longer in a model `with_one_more` class has columns by class. It takes those of
     the classes whose names the weights know.
     """
+    spellings = respelt(weights.class_names, class_names)
+    weights = weights._replace(class_names=tuple(spellings.get(n, n) for n in weights.class_names))
     ours, theirs, outcomes = _flat(fresh), _flat(weights.variables), {}
     for name, array in ours.items():
         stored, outcome = theirs.get(name), "loaded"

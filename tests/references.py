@@ -57,3 +57,17 @@ def proto(text):
 def xyxy(boxes):
     """From yxyx, or back. It also puts a box code in the other order."""
     return np.asarray(boxes)[..., [1, 0, 3, 2]]
+
+
+def darknet_cases(*patterns):
+    """Runs a test on each recorded file that matches, as `path`."""
+    paths = [path for pattern in patterns for path in sorted(recorded("darknet").glob(pattern))]
+    assert paths
+    cases = pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+    return lambda test: pytest.mark.reference(cases(test))
+
+
+def assert_agrees(ours, theirs, tolerance=1e-4):
+    """To within a share of the largest recorded value, or of 1 if that is more."""
+    scale = max(1, np.abs(theirs).max(initial=0))
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)

@@ -70,7 +70,7 @@ def test_naming_another_part_starts_from_its_defaults_in_any_order():
         ("train.batch_size", "0", "train.batch_size is 0. It should be greater than 0"),
         ("train.keep", "1", "train.keep is 1"),
         ("optimizer.learning_rate", "nan", "finite"),
-        ("optimizer.name", "adam", "'adamw'"),
+        ("optimizer.name", "adan", "'adamw'"),
         ("data.size", "1,2,3", "a height and a width"),
         ("data.size", "8", "data.size"),
         ("model.name", "sdd", "'sdd' is unknown"),

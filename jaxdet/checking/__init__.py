@@ -12,11 +12,13 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors
 from jaxdet.checking import anchors
+from jaxdet.checking.layers import Clusters, cluster, layers_of
 from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset, Oddities
 from jaxdet.data.layout import rank
 from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
+from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
 from jaxdet.training import start
 from jaxdet.training.step import make_step
@@ -39,6 +41,8 @@ class ConfigAudit(NamedTuple):
     boxes: np.ndarray  # On the network's canvas.
     remarks: list[str]
     anchors: anchors.Report | None
+    layers: list[Described]  # Of a YOLO model, as are the clusters.
+    clusters: Clusters | None
 
 
 @contextlib.contextmanager
@@ -100,22 +104,23 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
         remarks.append(
             f"init.checkpoint is not here, and a new run needs it: {config.init.checkpoint}"
         )
-    return ConfigAudit(config, training, boxes, remarks, report)
+    is_yolo = config.model.name == "yolo"
+    layers = layers_of(config, len(training.class_names)) if is_yolo else []
+    clusters = cluster(boxes, config, layers) if is_yolo else None
+    return ConfigAudit(config, training, boxes, remarks, report, layers, clusters)
 
 
 def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
     """Files, by name."""
     counts = {name: dataset.class_counts()[1] for name, dataset in data.datasets.items()}
     class_names, report = setup.training.class_names, setup.anchors
-    files = {
-        "classes.png": plots.class_bars(counts, class_names),
-        "sizes.png": plots.box_sizes(
-            setup.boxes, canvases.extent(setup.config.data), report.shapes if report else None
-        ),
-    }
+    files, shapes = {"classes.png": plots.class_bars(counts, class_names)}, None
     if report:
         fits = {name: fit.ious for name, fit in {"now": report.now, **report.suggestions}.items()}
-        files["anchors.png"] = plots.anchor_fits(fits, report.threshold)
+        files["anchors.png"], shapes = plots.anchor_fits(fits, report.threshold), report.shapes
+    elif clusters := setup.clusters:
+        files["anchors.png"], shapes = plots.anchor_fits(clusters.ious, 0.5), clusters.now
+    files["sizes.png"] = plots.box_sizes(setup.boxes, canvases.extent(setup.config.data), shapes)
     config = copy.deepcopy(setup.config)
     config.train.batch_size = 1
     batches = loader.train_batches(setup.training, config)

@@ -1,15 +1,22 @@
 """The findings of `check`, in the terminal."""
 
 import collections
+import math
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from jaxdet.checking import ConfigAudit, DataAudit
 from jaxdet.checking.anchors import Fit, Report
+from jaxdet.checking.layers import Clusters
 from jaxdet.cli.tables import plain_console, print_table
 from jaxdet.data.audit import TINY
 from jaxdet.data.tiles import tile_size
+from jaxdet.detectors.yolo.network import Described
+from jaxdet.nets.darknet import shape_text
 
 
 def print_data(audit: DataAudit) -> None:
@@ -72,6 +79,38 @@ def print_setup(audit: ConfigAudit) -> None:
         console.print(remark)
     if audit.anchors:
         _print_anchors(audit.anchors)
+    if audit.layers:
+        print_layers(audit.config, audit.layers)
+    if audit.clusters:
+        _print_clusters(audit.clusters)
+
+
+def print_layers(config: ConfigDict, layers: list[Described]) -> None:
+    """Sizes are width, height and channels, as in Darknet's own table."""
+    rows, sizes = [], [sum(map(math.prod, layer.arrays.values())) for layer in layers]
+    for index, (section, layer) in enumerate(zip(config.model.layers, layers, strict=True)):
+        size, stride = section.get("size") or section.get("stride"), section.get("stride")
+        window = f"{size}x{size}/{stride}" if "size" in section else ""
+        sources = section.get("layers") or ([section["source"]] if "source" in section else [])
+        window += ",".join(str(source + index * (source < 0)) for source in sources)
+        weights = (f"{sizes[index]:,}", f"{layer.flops / 1e6:,.1f}") if layer.arrays else ("", "")
+        rows.append([f"{index:3} {section['name']}", window, shape_text(layer.output), *weights])
+    console = plain_console()
+    print_table(console, ["Layer", "Window, or from", "Output", "Weights", "MFLOPs"], rows)
+    flops = sum(layer.flops for layer in layers) / 1e9
+    console.print(f"\nOn {shape_text(layers[0].input)}: {sum(sizes):,} weights, {flops:.3f} GFLOPs")
+
+
+def _print_clusters(clusters: Clusters) -> None:
+    console = plain_console()
+    rows = ([n, f"{(x < 0.5).mean():.1%}", f"{x.mean():.2f}"] for n, x in clusters.ious.items())
+    print_table(console, ["Anchors", "Boxes with no shape\nat IoU 0.5", "Mean\nbest IoU"], rows)
+    console.print(f"\nFor k-means: {_flags(clusters.overrides)}")
+
+
+def _flags(overrides: Mapping[str, Any], section: str = "") -> str:
+    flags = (f"--config.{section}{key}={value}" for key, value in overrides.items())
+    return shlex.join(flag.replace(" ", "") for flag in flags)
 
 
 def _print_anchors(report: Report) -> None:
@@ -89,10 +128,6 @@ def _print_anchors(report: Report) -> None:
     print_table(console, headings, [row(*pair) for pair in {"now": report.now, **better}.items()])
     console.print(f"\nBoxes that the matcher leaves with no anchor at all: {report.unmatched:.1%}")
     for name, fit in better.items():
-        flags = (
-            f"--config.model.anchors.{key}={value}".replace(" ", "")
-            for key, value in fit.changes.items()
-        )
-        console.print(f"For {name}: {shlex.join(flags)}")
+        console.print(f"For {name}: {_flags(fit.changes, 'model.anchors.')}")
     if not better:
         console.print("No clearly better anchors were found.")

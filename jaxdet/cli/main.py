@@ -11,8 +11,8 @@ import jaxdet
 from jaxdet.errors import UserError, suggest
 
 _OVERRIDES = "--config.a.b=VALUE overrides any field of the config."
-_CONFIG = "FILE.py or a built-in name such as ssd, with an optional :VARIANT"
-_WRITTEN = ("coco", "voc", "yolo", "tfrecord", "tfds")
+_CONFIG = "FILE.py, Darknet's FILE.cfg, or a built-in name such as ssd; with an optional :VARIANT"
+_WRITTEN = ("coco", "voc", "yolo", "tfrecord", "tfds", "config")
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -39,35 +39,59 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     evaluate.add_argument(
         "--results", metavar="FILE", help="also write the detections here, as COCO results"
     )
+    evaluate.add_argument(
+        "--valid", metavar="DIR", help="also write the VOC and COCO files of Darknet's valid here"
+    )
     predict = command("predict", "Detect in an image, or in every image under a folder.")
     predict.add_argument("--input", required=True, metavar="PATH")
     predict.add_argument(
         "--output", required=True, metavar="DIR", help="for detections.json and drawn copies"
     )
     predict.add_argument(
-        "--threshold", type=float, metavar="SCORE", help="the lowest score to keep (default: 0.3)"
+        "--threshold",
+        type=float,
+        metavar="SCORE",
+        help="the lowest score to keep (default: eval.threshold)",
     )
     check = command("check", "Audit the data and the config, and train nothing.")
     check.add_argument("--config", required=True, help=_CONFIG)
     check.add_argument("--output", metavar="DIR", help="for the pictures (default: in the cache)")
     check.add_argument("--workdir", metavar="DIR", help="the same as --output=DIR/check")
-    convert = command("convert", "Write a dataset in another format.")
+    convert = command("convert", "Write a dataset in another format, or a cfg as a config.")
     convert.add_argument("--input", metavar="PATH", help="the dataset, as in data.path")
     convert.add_argument("--config", help="a config whose dataset to take, in place of --input")
     convert.add_argument("--format", required=True, choices=_WRITTEN)
-    convert.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    convert.add_argument(
+        "--output",
+        required=True,
+        metavar="DIR",
+        help="a new or empty folder; for a config, FILE.py",
+    )
     convert.add_argument(
         "--split", action="append", metavar="NAME", help="may be repeated (default: all)"
     )
+    export = command("export", "Write a model for use elsewhere.")
+    export.add_argument("--format", required=True, choices=("darknet", "workdir"))
+    export.add_argument("--output", required=True, metavar="PATH", help="FILE.weights, or a folder")
+    export.add_argument("--cut", type=int, metavar="N", help="only the first N layers' weights")
+    export.add_argument("--fold_norm", action="store_true", help="fold batch norm into the kernels")
+    export.add_argument("--clear_counter", action="store_true", help="write 0 for the images seen")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
     train.add_argument("--names", metavar="FILE", help="the same as --config.init.names")
-    for sub in (evaluate, predict):
+    for sub in (evaluate, predict, export):
         model = sub.add_mutually_exclusive_group(required=True)
         model.add_argument("--workdir", metavar="DIR", help="the run's folder")
-        model.add_argument("--weights", metavar="FILE", help="torchvision's, with their --config")
+        model.add_argument(
+            "--weights",
+            metavar="FILE",
+            action="append",
+            help="Darknet's or torchvision's, with their --config; repeat it for a mean",
+        )
         sub.add_argument("--names", metavar="FILE", help="the classes of --weights, one a line")
         sub.add_argument(
-            "--checkpoint", default="best", help="best (the default), latest, or a step"
+            "--checkpoint",
+            default="best",
+            help="best (the default), latest or a step; several, with commas, for a mean",
         )
         sub.add_argument(
             "--trust_code", action="store_true", help="import the modules that the workdir names"

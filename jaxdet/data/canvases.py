@@ -44,6 +44,29 @@ def extent(data: ConfigDict) -> Size:
     return (_round_up(max(data.size)),) * 2 if data.resize == "shorter_side" else data.size
 
 
+def multiscale(data: ConfigDict) -> list[Size]:
+    """The canvases that multi-scale training draws from, smallest first. Empty: it is off."""
+    settings = data.multiscale
+    if not (settings.sides or settings.factors):
+        return []
+    shape = np.ones(2) if settings.sides else np.divide(data.size, max(data.size))
+    ends = np.divide(settings.sides or np.multiply(settings.factors, max(data.size)), _MULTIPLE)
+    least, most = np.floor(ends + 0.5).clip(1).astype(int)
+    cells = np.floor(np.arange(least, most + 1)[:, None] * shape + 0.5).clip(1).astype(int)
+    return [(height, width) for height, width in (_MULTIPLE * cells).tolist()]
+
+
+def drawn(config: ConfigDict, step: int) -> Size | None:
+    """The canvas of a step, counted from 0, under multi-scale training."""
+    settings, steps = config.data.multiscale, config.train.steps
+    if not (sizes := multiscale(config.data)):
+        return None
+    turn = step // settings.every
+    if steps - turn * settings.every <= max(settings.final_steps, settings.final_share * steps):
+        return sizes[-1] if settings.final == "largest" else config.data.size
+    return sizes[np.random.default_rng([config.seed, turn]).integers(len(sizes))]
+
+
 def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> Placement:
     """On a canvas that is too small for it, an image is shrunk to fit."""
     scale = _scale(original, data) if data.resize == "shorter_side" else 0

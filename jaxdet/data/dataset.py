@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import hotcoco
 import numpy as np
 
-from jaxdet.conventions import ANY_CLASS
+from jaxdet.conventions import ANY_CLASS, respelt
 from jaxdet.data.files import Blob
 from jaxdet.data.images import Inspection, Size, read_annotated
 from jaxdet.data.masks import SIDE, Mask, Rle, as_rle, over_box
@@ -235,13 +235,21 @@ class Dataset:
             self, objects=objects, class_names=tuple(class_names), class_ids=ids
         )
 
+    def for_model(self, class_names: Sequence[str]) -> Self:
+        """With a model's classes. Those that only one of the two has are reported."""
+        spellings = respelt(self.class_names, class_names)
+        own = {spellings.get(name, name) for name in self.class_names}
+        if unknown := sorted(own - set(class_names)):
+            log.warning("Classes that the model lacks, left unscored: %s", first_few(unknown))
+        if absent := [name for name in class_names if name not in own]:
+            log.warning("Classes that the dataset lacks, left unscored: %s", first_few(absent))
+        return self.with_classes(class_names, spellings)
+
     def for_scoring(self, class_names: Sequence[str], title: str = "The dataset") -> Self:
         """With a model's classes; refused if that leaves nothing to score."""
         if not len(self.objects):
             raise UserError(f"{title} has no labels, so it cannot be scored.")
-        if unknown := sorted(set(self.class_names) - set(class_names)):
-            log.warning("Classes that the model lacks, left unscored: %s", first_few(unknown))
-        dataset = self.with_classes(class_names)
+        dataset = self.for_model(class_names)
         if dataset.ignored.all():
             raise UserError(
                 f"{title} has nothing to score: its objects are all ignore regions, or are not "

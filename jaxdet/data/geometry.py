@@ -10,10 +10,11 @@ import numpy as np
 from jaxdet.data.dataset import Example
 from jaxdet.structs import Instances
 
-ResizeMode = Literal["stretch", "keep_aspect", "letterbox", "shorter_side"]
-Resample = Literal["opencv", "torchvision"]
+ResizeMode = Literal["stretch", "keep_aspect", "letterbox", "shorter_side", "crop"]
+Resample = Literal["opencv", "torchvision", "darknet"]
 FILL = (124, 116, 104)  # ImageNet's mean colour.
 _EXACT_FILL = (123.675, 116.28, 103.53)
+GREY = (127.5,) * 3  # Darknet's.
 
 
 def mean_color(image: np.ndarray) -> Sequence[float]:
@@ -49,9 +50,15 @@ def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.
 
 
 def crop(
-    example: Example, x: int, y: int, width: int, height: int, min_visible: float = 0.0
+    example: Example,
+    x: int,
+    y: int,
+    width: int,
+    height: int,
+    min_visible: float = 0.0,
+    fill: Sequence[float] = (),
 ) -> Example:
-    """Cut out a window, filled with the image's mean colour where it passes the edge.
+    """Cut out a window. Where it passes the edge it has `fill`, or the image's mean colour.
 
     An object wholly outside it goes. One that keeps less than `min_visible` of its box becomes an
     ignore region: a sliver is neither a fair example nor background.
@@ -64,7 +71,7 @@ def crop(
     truth = example.truth.replace(boxes=clipped, ignore=ignore, areas=None).take(inside)
     if truth.masks is not None:
         truth = truth.replace(masks=_cut_masks(truth.masks, boxes[inside], truth.boxes))
-    return Example(example.name, _on_canvas(example.image, x, y, width, height), truth)
+    return Example(example.name, _on_canvas(example.image, x, y, width, height, fill), truth)
 
 
 def _from_square(boxes: np.ndarray, side: int) -> np.ndarray:
@@ -108,6 +115,22 @@ def resize(example: Example, size: tuple[int, int], mode: ResizeMode) -> Example
     return Example(example.name, placement.place_image(example.image), truth)
 
 
+def _corner_aligned(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Darknet's resizing: bilinear, with the corner pixels' centres kept in place."""
+    if image.shape[:2] == size:
+        return image.astype(np.float32)
+    steps = (np.array(image.shape[:2]) - 1) / np.maximum(np.array(size) - 1, 1)
+    for axis, step in enumerate(steps):  # Rows first: a large image is never copied whole.
+        fractions, near = np.modf(step * np.arange(size[axis]))
+        first, second = (
+            image.take(near.astype(int) + i, axis, mode="clip").astype(np.float32, copy=False)
+            for i in (0, 1)
+        )
+        weights = fractions[:, None, None] if axis == 0 else fractions[:, None].repeat(3, 1)
+        image = first + weights.astype(np.float32) * (second - first)
+    return image
+
+
 class Placement(NamedTuple):
     """Where an image lies on the network's canvas. Pairs are height then width, or y then x."""
 
@@ -116,6 +139,7 @@ class Placement(NamedTuple):
     offset: tuple[int, int]
     canvas: tuple[int, int]
     resample: Resample
+    is_centred: bool = False
 
     @classmethod
     def of(
@@ -128,18 +152,20 @@ class Placement(NamedTuple):
     ) -> "Placement":
         """`letterbox` pads both sides alike, and the others below and to the right.
 
-        The image is as large as fits, unless it fits at the `scale` that is given.
+        The image is as large as fits, unless it fits at the `scale` that is given. Under `crop` it
+        is as small as covers the canvas.
         """
         if mode == "stretch":
             return cls(original, canvas, (0, 0), canvas, resample)
-        whole: Callable[[float], int] = math.floor if resample == "torchvision" else round
+        whole: Callable[[float], int] = round if resample == "opencv" else math.floor
         if not scale or any(whole(scale * original[i]) > canvas[i] for i in (0, 1)):
-            scale = min(canvas[0] / original[0], canvas[1] / original[1])
+            scale = (max if mode == "crop" else min)(canvas[i] / original[i] for i in (0, 1))
+            scale *= 1 + 1e-12 * (resample == "darknet")  # It divides whole numbers, exactly.
         height, width = (max(1, whole(side * scale)) for side in original)
         offset = ((canvas[0] - height) // 2, (canvas[1] - width) // 2)
-        return cls(
-            original, (height, width), offset if mode == "letterbox" else (0, 0), canvas, resample
-        )
+        is_centred = mode in ("letterbox", "crop")
+        offset = offset if is_centred else (0, 0)
+        return cls(original, (height, width), offset, canvas, resample, is_centred)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -155,6 +181,8 @@ class Placement(NamedTuple):
         if self.resample == "torchvision":  # Plain bilinear, and never rounded to whole levels.
             image = cv2.resize(image.astype(np.float32), self.resized[::-1])
             return _on_canvas(image, *window, _EXACT_FILL)
+        if self.resample == "darknet":
+            return _on_canvas(_corner_aligned(image, self.resized), *window, GREY)
         # Bilinear sampling skips pixels past a factor of 2, so halve first.
         while image.shape[0] > 2 * self.resized[0] or image.shape[1] > 2 * self.resized[1]:
             half = [
@@ -171,6 +199,8 @@ class Placement(NamedTuple):
     def restore(self, found: Instances) -> Instances:
         """Detections on the canvas, in the image's own pixels and without padding."""
         scale, shift = self._affine()
+        if self.resample == "darknet" and self.is_centred:  # It undoes half of an odd margin.
+            shift = np.tile(np.subtract(self.canvas, self.resized)[::-1] / 2, 2)
         whole = ((found.boxes - shift) / scale).astype(np.float32)
         boxes = whole.clip(0, np.tile(np.array(self.original[::-1], np.float32), 2))
         kept = found.valid & (boxes[:, 2:] > boxes[:, :2]).all(1)

@@ -58,22 +58,23 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
 
     Images that share a canvas have their own sequence, and take turns in proportion to its length.
     """
-    data, counts = config.data, dataset.box_counts()
+    data, counts, batch_size = config.data, dataset.box_counts(), config.train.batch_size
     augment = pipeline(data.augment, dataset.class_names)
     factors, read = repeat_factors(dataset, data.repeat_threshold), cached_reader(dataset, data)
     whole = Epoch(factors)
     is_tiled, distinct = bool(tiles.tile_size(data)), np.unique(counts)
 
     def prepare(
-        epoch: Epoch, canvas: Size, slot: int, rng: np.random.Generator
+        epoch: Epoch, canvas: Size, turn: tuple[int, int], rng: np.random.Generator
     ) -> tuple[Batch, int]:
-        indices = [epoch.image(slot, rng)]
+        step, slot = turn
+        indices, canvas = [epoch.image(slot, rng)], canvases.drawn(config, step) or canvas
 
         def another() -> Example:
             indices.append(whole.image(int(rng.integers(len(whole))), rng))
             return read(indices[-1])
 
-        example = augment(read(indices[0]), rng, another)
+        example = augment(read(indices[0]), rng, another, canvas)
         # The annotated count picks the padding, so a batch's shape is known without its pixels.
         # That of a large image says nothing about one tile.
         annotated = 0 if is_tiled else counts[indices].sum()
@@ -89,11 +90,10 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
         own[members] = factors[members]
         epoch = Epoch(own)
         order = grain.MapDataset.range(len(epoch)).seed((config.seed + len(streams)) % 2**32)
+        turns = order.shuffle().repeat().map_with_index(lambda i, slot: (i // batch_size, slot))
         # Grain overflows on the length of an endless sequence batched in ones.
-        examples = (
-            order.shuffle().repeat()[: 2**50].random_map(functools.partial(prepare, epoch, canvas))
-        )
-        streams.append(examples.batch(config.train.batch_size, batch_fn=batch))
+        examples = turns.random_map(functools.partial(prepare, epoch, canvas))[: 2**50]
+        streams.append(examples.batch(batch_size, batch_fn=batch))
         lengths.append(len(epoch))
     return grain.MapDataset.mix(streams, lengths) if len(streams) > 1 else streams[0]
 

@@ -22,6 +22,7 @@ class ReadOptions(Settings):
     skip_missing: bool = False
     pixel_origin: Literal[0, 1] = 0  # 1: corners are inclusive pixel numbers that count from 1.
     exif_rotation: bool = True  # For images whose annotated size does not tell.
+    boxless_labels: bool = False  # True: a YOLO row at x = y = 0 names a class of the whole image.
     max_boxes: Count = 100_000  # In one image.
     max_classes: Count = 100_000
     max_megapixels: Annotated[int, pydantic.Field(gt=0, le=1073)] = 1000  # OpenCV stops at 2**30.

@@ -25,13 +25,17 @@ _COCO = (
 _BACKGROUND = "__background__"
 
 
+def names_file(file: str) -> Path:
+    if not (path := Path(file).expanduser()).is_file():
+        raise UserError(f"--names: there is no file {path}.")
+    return path
+
+
 def column_names(columns: int, file: str) -> tuple[str, ...]:
     """A name for each of torchvision's labels. Label 0, the background, need not be in the file."""
     names = [_BACKGROUND, *_COCO.split(",")]
     if file:
-        if not (path := Path(file).expanduser()).is_file():
-            raise UserError(f"--names: there is no file {path}.")
-        names = read_lines(path, ReadOptions())
+        names = read_lines(path := names_file(file), ReadOptions())
         if 0 < len(names) == columns - 1 and names[0].strip("_").lower() != "background":
             names.insert(0, _BACKGROUND)
         if len(names) != columns:
@@ -45,10 +49,10 @@ def column_names(columns: int, file: str) -> tuple[str, ...]:
     else:
         log.warning("The weights do not name their classes, so they are numbers. Give --names.")
         names = [str(label) for label in range(columns)]
-    return _distinct(names)
+    return distinct(names)
 
 
-def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+def distinct(names: Sequence[str]) -> tuple[str, ...]:
     """A name that repeats, such as `N/A`, gains its label."""
     counts = collections.Counter(names)
     return tuple(name if counts[name] == 1 else f"{name} {i}" for i, name in enumerate(names))

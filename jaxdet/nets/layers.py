@@ -28,8 +28,17 @@ class Style:
     padding: Literal["symmetric", "same"] = "symmetric"  # PyTorch's rule, or TensorFlow's.
     norm_momentum: Decay = 0.9
     norm_epsilon: NonNegative = 1e-5
+    norm_unbiased: bool = False  # True: a batch's variance is over one less than its count.
+    # Above 0, stored statistics divide by the variance's root plus this, as in pjreddie's Darknet.
+    norm_outer_epsilon: NonNegative = 0.0
     tuned: bool = True  # False: plain XLA operations on a CPU too.
     remat: bool = False  # True: the backward pass recomputes each stage of the backbone.
+
+    def inverse_deviation(self, variance: Array) -> Array:
+        """What batch norm multiplies by, given a stored variance."""
+        if self.norm_outer_epsilon:
+            return 1 / (jnp.sqrt(variance) + self.norm_outer_epsilon)
+        return lax.rsqrt(variance + self.norm_epsilon)
 
 
 def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:
@@ -49,11 +58,17 @@ def max_pool(x: Image, window: Window, style: Style) -> Image:
 
 
 def normalize(x: Image, scale: Array, bias: Array, style: Style) -> tuple[Image, Array, Array]:
+    """Batch norm by the batch's own mean and variance, which are returned too."""
+    count = x.size // x.shape[-1]
+    excess = count / max(count - 1, 1) if style.norm_unbiased else 1
+    arrays, epsilon = (x, scale / excess**0.5, bias), style.norm_epsilon / excess
     if style.tuned:
-        return forms.by_platform(
-            forms.two_pass_normalize, forms.plain_normalize, style.norm_epsilon, x, scale, bias
+        y, mean, variance = forms.by_platform(
+            forms.two_pass_normalize, forms.plain_normalize, epsilon, *arrays
         )
-    return forms.plain_normalize(x, scale, bias, style.norm_epsilon)
+    else:
+        y, mean, variance = forms.plain_normalize(*arrays, epsilon)
+    return y, mean, excess * variance
 
 
 def upsample(x: Image, like: Image) -> Image:
@@ -107,7 +122,7 @@ class BatchNorm(nn.Module):
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.ones, shape)
         if not train:
-            factor = scale * lax.rsqrt(variance.value + style.norm_epsilon)
+            factor = scale * style.inverse_deviation(variance.value)
             return ((x - mean.value) * factor + bias).astype(x.dtype)
         if not style.norm_epsilon:  # A channel that is constant in some batch would be 0 / 0.
             raise UserError(

@@ -129,6 +129,35 @@ def rounded_anchors(
     return anchors
 
 
+def shape_ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`[n, m]`, from widths and heights whose centres coincide."""
+    shared = np.minimum(a[:, :1], b[:, 0]) * np.minimum(a[:, 1:], b[:, 1])
+    return shared / (a.prod(1)[:, None] + b.prod(1) - shared)
+
+
+def kmeans_anchors(sizes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Widths and heights, smallest first: k-means under 1 - IoU (Redmon and Farhadi, 2017).
+
+    It is the best of several runs, each seeded as in k-means++.
+    """
+
+    def run() -> np.ndarray:
+        means = rng.choice(sizes, 1)
+        while len(means) < count:
+            weights = np.square(1 - shape_ious(sizes, means).max(1).astype(float)) + 1e-12
+            means = np.vstack([means, rng.choice(sizes, p=weights / weights.sum())])
+        for _ in range(100):
+            nearest, before = shape_ious(sizes, means).argmax(1), means.copy()
+            for cluster in np.unique(nearest):
+                means[cluster] = sizes[nearest == cluster].mean(0)
+            if (means == before).all():
+                break
+        return means
+
+    best = max((run() for _ in range(5)), key=lambda means: shape_ious(sizes, means).max(1).mean())
+    return best[best.prod(1).argsort()]
+
+
 ANCHORS = Parts(
     grid=grid_anchors, multiscale=multiscale_anchors, ssd=ssd_anchors, rounded=rounded_anchors
 )

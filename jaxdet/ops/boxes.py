@@ -37,6 +37,21 @@ def intersection(a: Boxes, b: Boxes) -> Float[Array, "..."]:
     return jnp.maximum(width, 0) * jnp.maximum(height, 0)
 
 
+def _hull(a: Boxes, b: Boxes) -> list[Array]:
+    """The sides of the box around both. Axis by axis: a CPU is slow to sum over an axis of two."""
+    return [
+        jnp.maximum(a[..., i + 2], b[..., i + 2]) - jnp.minimum(a[..., i], b[..., i])
+        for i in (0, 1)
+    ]
+
+
+def center_distance(a: Boxes, b: Boxes) -> Float[Array, "..."]:
+    """Its square, over that of the diagonal of the box around both."""
+    (center_a, _), (center_b, _) = centers_and_sizes(a), centers_and_sizes(b)
+    (dx, dy), (hull_x, hull_y) = (center_a[..., i] - center_b[..., i] for i in (0, 1)), _hull(a, b)
+    return _ratio(dx**2 + dy**2, hull_x**2 + hull_y**2)
+
+
 def iou(a: Boxes, b: Boxes, kind: IoUKind = "iou") -> Float[Array, "..."]:
     """Intersection over union, 0 where both boxes are empty; or one of its penalised forms.
 
@@ -47,21 +62,16 @@ def iou(a: Boxes, b: Boxes, kind: IoUKind = "iou") -> Float[Array, "..."]:
     plain = _ratio(overlap, union)
     if kind == "iou":
         return plain
-    # Axis by axis: a CPU is slow to sum over an axis of two.
-    hull_x, hull_y = (
-        jnp.maximum(a[..., i + 2], b[..., i + 2]) - jnp.minimum(a[..., i], b[..., i])
-        for i in (0, 1)
-    )
     if kind == "giou":
+        hull_x, hull_y = _hull(a, b)
         return plain - _ratio(hull_x * hull_y - union, hull_x * hull_y)
-    (center_a, size_a), (center_b, size_b) = centers_and_sizes(a), centers_and_sizes(b)
-    dx, dy = (center_a[..., i] - center_b[..., i] for i in (0, 1))
-    distance = plain - _ratio(dx**2 + dy**2, hull_x**2 + hull_y**2)
+    distance = plain - center_distance(a, b)
     if kind == "diou":
         return distance
     if kind != "ciou":
         raise ValueError(f"'{kind}' is not one of iou, giou, diou and ciou.")
-    angle_a, angle_b = (jnp.arctan(_ratio(size[..., 0], size[..., 1])) for size in (size_a, size_b))
+    sizes = (centers_and_sizes(boxes)[1] for boxes in (a, b))
+    angle_a, angle_b = (jnp.arctan(_ratio(size[..., 0], size[..., 1])) for size in sizes)
     shape = 4 / math.pi**2 * jnp.square(angle_a - angle_b)
     return distance - lax.stop_gradient(_ratio(shape, 1 - plain + shape)) * shape
 

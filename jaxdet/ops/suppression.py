@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdet.ops.boxes import area, clip, iou, pairwise_iou
+from jaxdet.ops.boxes import area, center_distance, clip, iou, pairwise_iou
 from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 from jaxdet.structs import Instances
 
@@ -110,6 +110,7 @@ def multiclass_nms(
     max_per_class: int | None = None,
     class_agnostic: bool = False,
     soft_sigma: float = 0.0,
+    distance_power: float = 0.0,
 ) -> Instances:
     """The best detections after NMS within each class, best first.
 
@@ -123,6 +124,8 @@ def multiclass_nms(
             `max_per_class` then has no effect.
         soft_sigma: Above 0, soft NMS (Bodla et al., 2017): in place of `iou_threshold`, each pick
             multiplies the other scores by `exp(-IoU**2 / (2 * soft_sigma))`.
+        distance_power: Above 0, DIoU-NMS (Zheng et al., 2020): the IoU counts less their
+            `center_distance` to this power.
     """
     boxes, scores = jnp.asarray(boxes, jnp.float32), jnp.asarray(scores, jnp.float32)
     if len(boxes) == 0:  # An empty array cannot be indexed.
@@ -151,6 +154,10 @@ def multiclass_nms(
             for out, value in zip(state.found, (index, label, row[index]), strict=True)
         )
         overlap, picked = iou(rivals[index], rivals), state.picked.at[label].add(1)
+        if distance_power:
+            overlap = jnp.maximum(
+                overlap - center_distance(rivals[index], rivals) ** distance_power, 0
+            )
         if soft_sigma:
             row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
         else:

@@ -19,12 +19,12 @@ from jaxdet.inference import Model
 from jaxdet.nets.freezing import frozen_paths
 from jaxdet.structs import Instances, Scalars
 from jaxdet.training import checkpoints, start
-from jaxdet.training.journal import Journal
+from jaxdet.training.journal import Journal, read_scores
 from jaxdet.training.progress import Progress
 from jaxdet.training.step import make_step
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights
-from jaxdet.viz.drawing import DRAWN_SCORE, draw
+from jaxdet.viz.drawing import draw
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def train(
         journal = stack.enter_context(contextlib.closing(Journal(workdir, done)))
         progress = stack.enter_context(Progress(done, steps, config.train.batch_size))
         stream = stack.enter_context(loader.prefetched(batches[done:], config.data.workers))
-        recent = []
+        recent, running = [], read_scores(workdir, done, "train").get("running_loss")
         for step in range(done + 1, steps + 1):
             state, metrics = train_step(state, next(stream))
             recent.append(metrics)
@@ -86,7 +86,8 @@ def train(
                 progress.update(step)
                 continue
 
-            rows, recent = {"train": _mean(recent, step)}, []
+            rows, recent = {"train": _mean(recent, step, running)}, []
+            running = rows["train"]["running_loss"]
             progress.update(step, rows["train"]["loss"])
             model.variables, model.step, score = state.for_inference, step, None
             for name, split in scored.items() if evaluating else ():
@@ -115,6 +116,8 @@ def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> Non
     parameters = sum(sizes.values())
     train, windows = config.train, canvases.windows(dataset, config.data)
     shapes = ", ".join(f"{w}x{h}" for h, w in canvases.grouped(windows, config.data))
+    if drawn := [f"{w}x{h}" for h, w in canvases.multiscale(config.data)]:
+        shapes = f"{len(drawn)} size(s) from {drawn[0]} to {drawn[-1]}, scored at {shapes}"
     log.info(
         f"Training {parameters:,} parameters on {len(dataset)} images of "
         f"{len(dataset.class_names)} classes: {train.steps} steps of {train.batch_size} images "
@@ -122,17 +125,26 @@ def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> Non
     )
 
 
-def _mean(recent: list[Scalars], step: int) -> dict[str, float]:
-    """The metrics of the last steps, averaged. Stops the run before it saves a diverged state."""
+def _mean(recent: list[Scalars], step: int, running: float | None) -> dict[str, float]:
+    """The metrics of the last steps, averaged. Stops the run before it saves a diverged state.
+
+    `running` is Darknet's moving average of the loss, as it was before them.
+    """
     rows = jax.device_get(recent)
     for at, row in enumerate(rows, step - len(rows) + 1):
         if broken := [name for name, value in row.items() if not math.isfinite(value)]:
             raise UserError(
                 f"Training diverged at step {at}: {', '.join(broken)} not finite.\n"
-                "Lower optimizer.learning_rate, or lengthen optimizer.warmup, in a new --workdir."
+                "Lower optimizer.learning_rate, or lengthen the warm-up, in a new --workdir."
             )
+        running = float(
+            row["loss"] if running is None else 0.9 * running + 0.1 * row["loss"].item()
+        )
     means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
-    return means | {"learning_rate": float(rows[-1]["learning_rate"])}
+    return means | {
+        "learning_rate": float(rows[-1]["learning_rate"]),
+        "running_loss": running or 0.0,
+    }
 
 
 def _evaluate(
@@ -142,7 +154,8 @@ def _evaluate(
 
     def picture(index: int, found: Instances) -> None:
         if index < model.config.eval.drawn:
-            image, found = split.records[index].pixels(), found.take(found.scores >= DRAWN_SCORE)
+            found = found.take(found.scores >= model.config.eval.threshold)
+            image = split.records[index].pixels()
             pictures[index] = draw(image, found, model.class_names, sides=(480, 960))
 
     scores, losses, _ = model.evaluate(split, picture)

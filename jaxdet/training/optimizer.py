@@ -10,10 +10,14 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from jaxdet.nets.freezing import check_patterns, matches
+from jaxdet.training import policies
 
 
-def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
+def schedule(config: ConfigDict) -> optax.Schedule:
     """The rate of each update, counted from 0, as a share of `learning_rate`."""
+    settings, steps = config.optimizer, config.train.steps
+    if settings.schedule == "darknet":
+        return policies.schedule(config)
     warmup = int(settings.warmup * steps)
     drops = jnp.array([round(share * steps) - warmup for share in settings.drops])
     after = {
@@ -71,8 +75,9 @@ def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformat
     return optax.stateless(scaled)
 
 
-def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
+def build(config: ConfigDict) -> optax.GradientTransformation:
     """The optimiser's numbers live in its state, so changing them needs no new compilation."""
+    settings = config.optimizer
 
     def chain(
         learning_rate: float,
@@ -85,6 +90,7 @@ def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
         decay = optax.add_decayed_weights(weight_decay, _kernels)
         rule = {
             "adamw": [optax.scale_by_adam(momentum, square_decay, epsilon), decay],
+            "adam": [decay, optax.scale_by_adam(momentum, square_decay, epsilon)],
             "muon": [_muon(momentum, square_decay, epsilon), decay],
             "sgd": [decay, optax.trace(momentum)],
             "rmsprop": [
@@ -96,7 +102,7 @@ def build(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
         return optax.chain(
             optax.clip_by_global_norm(jnp.where(clip_norm > 0, clip_norm, jnp.inf)),
             *rule,
-            optax.scale_by_schedule(schedule(settings, steps)),
+            optax.scale_by_schedule(schedule(config)),
             optax.scale_by_learning_rate(learning_rate),
             *([_multiply(settings.multipliers)] if settings.multipliers else []),
         )

@@ -25,7 +25,7 @@ from jaxdet.structs import Detector, Variables
 from jaxdet.training.checkpoints import read_state, read_variables
 from jaxdet.training.step import TrainState, initial_state
 from jaxdet.training.workdir import Workdir
-from jaxdet.transfer import Weights, shapes, transfer
+from jaxdet.transfer import Shapes, Weights, only, shapes, transfer
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,15 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
         median = np.median(np.sort(sizes) if data.resize == "shorter_side" else sizes, axis=0)
         fitted = median * min(1, data.max_side / median.max())
         data.size = tuple(32 * max(1, math.floor(side / 32 + 0.5)) for side in fitted)
+    if data.resize == "crop":
+        raise UserError(
+            "data.resize=crop is a classifier's: it would cut objects off. Use another."
+        )
+    if data.resize == "shorter_side" and canvases.multiscale(data):
+        raise UserError(
+            "data.multiscale needs one canvas, and shorter_side has several.\nUse another "
+            "data.resize, or empty data.multiscale.factors and data.multiscale.sides."
+        )
     train.steps = train.steps or max(
         train.min_steps, math.ceil(train.epochs * len(dataset) / train.batch_size)
     )
@@ -81,9 +90,12 @@ def initial_variables(
     ours, taken = flatten_dict(variables), {}
     if weights:
         names = config.data.class_names
-        wider = abstract_variables(config, detectors.build(config, len(names) + 1))
-        taken = flatten_dict(transfer(variables, names, weights, shapes(wider)))
+        taken = flatten_dict(transfer(variables, names, *_transferable(config, variables, weights)))
     lacking = [path for path in ours if path[1] == "backbone" and path not in taken]
+    if config.init.backbone and "backbone" not in config.model:
+        raise UserError(
+            "init.backbone: this model has no backbone of that kind. Use init.checkpoint."
+        )
     if (source := config.init.backbone) and (lacking or not weights):
         log.info("Loading %d arrays of the backbone from %s.", len(lacking), source)
         backbone = BACKBONES.bind(config.model.backbone)(Style(**config.model.get("style", {})))
@@ -96,6 +108,18 @@ def initial_variables(
             raise UserError(f"{fault}\nFreeze only what init.checkpoint has weights for.")
         log.warning("%s --config.train.freeze= frees them.", fault)
     return unflatten_dict(ours | taken)
+
+
+def _transferable(config: ConfigDict, fresh: Variables, weights: Weights) -> tuple[Weights, Shapes]:
+    """Less any arrays whose classes could not be told apart; and the shapes with one more class."""
+    names = config.data.class_names
+    wider = shapes(abstract_variables(config, detectors.build(config, len(names) + 1)))
+    by_class = getattr(detectors.find(config.model.name), "has_class_columns", None)
+    if by_class and not by_class(config) and names != weights.class_names:
+        steady = {name: x for name, x in shapes(fresh).items() if x == wider[name]}
+        like = unflatten_dict(steady, sep="/")
+        weights = weights._replace(variables=only(weights.variables, like))
+    return weights, wider
 
 
 def placed(config: ConfigDict, variables: Variables) -> TrainState:

@@ -48,15 +48,15 @@ def initial_state(config: ConfigDict, variables: Variables) -> TrainState:
         step=jnp.int32(0),
         seed=jnp.uint32(config.seed),
         variables=variables,
-        optimizer=optimizer.build(config.optimizer, config.train.steps).init(trained),
+        optimizer=optimizer.build(config).init(trained),
         average=jax.tree.map(jnp.copy, variables) if config.train.ema else None,
     )
 
 
 def make_step(config: ConfigDict, detector: Detector) -> Any:
     """The jitted step. It takes over the buffers of the state that it is given."""
-    update = optimizer.build(config.optimizer, config.train.steps).update
-    schedule = optimizer.schedule(config.optimizer, config.train.steps)
+    update = optimizer.build(config).update
+    schedule = optimizer.schedule(config)
     count = config.train.accumulate
 
     def objective(

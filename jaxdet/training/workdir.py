@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,8 @@ _HARMLESS = (
     *("data.workers", "data.cache_mb", "data.skip_missing"),
     *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
     *("model.nms.max_detections", "eval.max_detections"),
-    *("eval.every", "eval.batch_size", "eval.drawn", "model.style.remat"),
-    *("init.backbone", "init.checkpoint", "init.names"),
+    *("eval.every", "eval.batch_size", "eval.drawn", "eval.threshold", "model.style.remat"),
+    *("init.backbone", "init.checkpoint", "init.names", "init.classes"),
 )
 _FOLLOWING = ("data.class_ids", "data.max_objects")  # They follow the labels, which may be edited.
 
@@ -87,7 +88,7 @@ class Workdir:
             stored = complete(stored)
         old, new = (traverse_util.flatten_dict(as_plain(c), sep=".") for c in (stored, config))
         changes = {
-            field: f"{field} was {old.get(field)!r} and is now {new.get(field)!r}"
+            field: _change(field, old.get(field), new.get(field))
             for field in {**old, **new}
             if old.get(field) != new.get(field) and field not in _FOLLOWING
         }
@@ -117,6 +118,17 @@ class Workdir:
             raise UserError(f"Another process is training in {self.path}.") from None
         with lock:
             yield
+
+
+def _change(field: str, old: Any, new: Any) -> str:
+    """Of a list of parts, such as layers, only the first setting that differs."""
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        index, (a, b) = next(p for p in enumerate(zip(old, new, strict=True)) if p[1][0] != p[1][1])
+        if isinstance(a, dict) and isinstance(b, dict):
+            key = next(key for key in a | b if a.get(key) != b.get(key))
+            return _change(f"{field}.{index}.{key}", a.get(key), b.get(key))
+    was, now = (textwrap.shorten(repr(value), 200) for value in (old, new))
+    return f"{field} was {was} and is now {now}"
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxdet.structs import Instances
 
-DRAWN_SCORE = 0.3  # Detections below this are left out of pictures, unless the user says otherwise.
 _IGNORED = (160, 160, 160)
 
 
@@ -55,15 +54,22 @@ def draw(
         cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), color, thickness)
     if len(rows) > 20 and 4 * size**2 * len(rows) > height * width / 2:
         return canvas  # Captions would hide the picture.
-    for row in rows[~ignored[rows]]:
+    captions, strip = list[tuple[int, int, int, str, int]](), size + size // 3
+    for row in rows[~ignored[rows]][::-1]:
         label = int(instances.labels[row])
         caption = class_names[label] + (
             "" if instances.scores is None else f" {instances.scores[row]:.2f}"
         )
-        text_width = cv2.getTextSize((0, 0), caption, (0, 0), font, size)[2] + 4
-        strip = size + size // 3
-        x, y = max(0, min(corners[row][0], width - text_width)), max(0, corners[row][1] - strip)
-        cv2.rectangle(canvas, (x, y), (x + text_width, y + strip), class_color(label), cv2.FILLED)
+        length = cv2.getTextSize((0, 0), caption, (0, 0), font, size)[2] + 4
+        x, y = max(0, min(corners[row][0], width - length)), max(0, corners[row][1] - strip)
+        # One that a better caption would hide moves down, as far as its own box goes.
+        for left, top, right, *_ in sorted(captions, key=lambda other: other[1]):
+            is_hidden = left < x + length and x < right and abs(top - y) < strip * 3 // 4
+            if is_hidden and top + 2 * strip <= min(corners[row][3], height):
+                y = top + strip
+        captions.append((x, y, x + length, caption, label))
+    for x, y, right, caption, label in reversed(captions):
+        cv2.rectangle(canvas, (x, y), (right, y + strip), class_color(label), cv2.FILLED)
         cv2.putText(canvas, caption, (x + 2, y + size), (0, 0, 0), font, size)
     return canvas
 

@@ -42,7 +42,7 @@ GEOMETRIC = [
 
 def augmented(example, seed, *sections, classes=("a", "b"), other=lopsided):
     run = pipeline([AUGMENTATIONS.complete(section) for section in sections], classes)
-    return run(example, np.random.default_rng(seed), other)
+    return run(example, np.random.default_rng(seed), other, (96, 128))
 
 
 @pytest.mark.parametrize("section", GEOMETRIC, ids=lambda section: section["name"])

@@ -7,8 +7,8 @@ from jaxdet.training import optimizer
 from tests.samples import tiny_ssd
 
 
-def settings(**fields):
-    return tiny_ssd(**{f"optimizer__{key}": value for key, value in fields.items()}).optimizer
+def settings(steps, **fields):
+    return tiny_ssd(train__steps=steps, **{f"optimizer__{k}": x for k, x in fields.items()})
 
 
 @pytest.mark.parametrize(
@@ -22,17 +22,17 @@ def settings(**fields):
 )
 def test_schedules_are_shares_of_the_run(schedule, expected):
     rate = optimizer.schedule(
-        settings(schedule=schedule, warmup=0.1, final_factor=0.2, drops=(0.5, 0.8)), 100
+        settings(100, schedule=schedule, warmup=0.1, final_factor=0.2, drops=(0.5, 0.8))
     )
     assert {step: float(rate(step)) for step in expected} == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop"])
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "rmsprop"])
 @pytest.mark.parametrize("clip", [0, 2])
 def test_updates_follow_the_textbook_rules(name, clip):
     fields = dict(learning_rate=0.1, momentum=0.8, square_decay=0.9, epsilon=0.01, weight_decay=0.3)
     transform = optimizer.build(
-        settings(name=name, schedule="constant", warmup=0, clip_norm=clip, **fields), 3
+        settings(3, name=name, schedule="constant", warmup=0, clip_norm=clip, **fields)
     )
 
     def tree(x):
@@ -47,11 +47,11 @@ def test_updates_follow_the_textbook_rules(name, clip):
         updates, state = transform.update(tree(g), state, params)
         params = optax.apply_updates(params, updates)
         g = g * min(1, clip / np.linalg.norm(g)) if clip else g
-        if name == "adamw":
+        g, decoupled = (g, decays * w) if name == "adamw" else (g + decays * w, 0)
+        if name.startswith("adam"):
             m, v = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g**2
-            w = w - 0.1 * (m / (1 - 0.8**t) / (np.sqrt(v / (1 - 0.9**t)) + 0.01) + decays * w)
+            w = w - 0.1 * (m / (1 - 0.8**t) / (np.sqrt(v / (1 - 0.9**t)) + 0.01) + decoupled)
         else:
-            g = g + decays * w
             v = 0.9 * v + 0.1 * g**2
             m = 0.8 * m + (g if name == "sgd" else g / (np.sqrt(v) + 0.01))
             w = w - 0.1 * m

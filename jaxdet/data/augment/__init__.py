@@ -6,9 +6,10 @@ from typing import Any
 
 from numpy.random import Generator
 
-from jaxdet.data.augment import color, geometric, mixing
+from jaxdet.data.augment import color, darknet, geometric, mixing
 from jaxdet.data.augment.context import Context
 from jaxdet.data.dataset import Example
+from jaxdet.data.images import Size
 from jaxdet.errors import UserError
 from jaxdet.parts import Parts
 
@@ -25,22 +26,33 @@ AUGMENTATIONS = Parts(
     color_jitter=color.color_jitter,
     hsv=color.hsv,
     greyscale=color.greyscale,
+    jitter=darknet.jitter,
+    jitter_borders=darknet.jitter_borders,
+    distort=darknet.distort,
     mosaic=mixing.mosaic,
     mixup=mixing.mixup,
 )
 
-Pipeline = Callable[[Example, Generator, Callable[[], Example]], Example]
+Pipeline = Callable[[Example, Generator, Callable[[], Example], Size], Example]
 
 
 def pipeline(sections: Sequence[Mapping[str, Any]], class_names: tuple[str, ...]) -> Pipeline:
-    """A list of augmentations as one. Its last argument gives examples to those that mix them."""
+    """A list of augmentations as one. Its third argument gives examples to those that mix them."""
     steps = [(section["name"], *_bound(section)) for section in sections]
 
     def run(
-        example: Example, rng: Generator, another: Callable[[], Example], count: int = len(steps)
+        example: Example,
+        rng: Generator,
+        another: Callable[[], Example],
+        canvas: Size,
+        count: int = len(steps),
     ) -> Example:
         for done, (name, augment, takes_context) in enumerate(steps[:count]):
-            context = Context(class_names, lambda done=done: run(another(), rng, another, done))  # type: ignore[misc]
+
+            def draw(done: int = done) -> Example:
+                return run(another(), rng, another, canvas, done)
+
+            context = Context(class_names, draw, canvas)
             example = augment(example, rng, context) if takes_context else augment(example, rng)
             if not isinstance(example, Example):
                 raise UserError(

@@ -13,3 +13,4 @@ class Context(NamedTuple):
     # A random training example, after the augmentations that come earlier in the list. It is drawn
     # with the same generator, so the result is still a function of that alone.
     draw: Callable[[], Example]
+    canvas: tuple[int, int]  # The height and width of the network's input at this step.

@@ -35,6 +35,7 @@ class _Row(NamedTuple):
     label: int
     box: tuple[float, float, float, float]
     polygon: Sequence[float] = ()  # x, y, x, y, and so on.
+    boxless: bool = False
 
 
 def find(folder: Folder) -> list[Path]:
@@ -112,7 +113,9 @@ def _dataset(
                     f"{len(table)} names.\nClasses count from 0. Mend the row, or add its name."
                 )
             mask = number if row.polygon else -1
-            objects.append(Object(index, row.box, table[row.label], mask=mask))
+            objects.append(
+                Object(index, row.box, table[row.label], difficult=row.boxless, mask=mask)
+            )
         records.append(Record(name, image, file, masks=functools.partial(_polygons, found)))
     return Dataset.of(records, objects, class_names)
 
@@ -164,7 +167,9 @@ def _parse(path: Path, options: ReadOptions, keypoints: bool) -> list[_Row]:
             raise UserError(
                 f"{place} is '{line[:60]}'. Give a whole class number from 0, then finite numbers."
             )
-        if len(values) == 4 or (keypoints and len(values) > 4):
+        if options.boxless_labels and len(values) == 4 and values[:2] == [0, 0]:
+            rows.append(_Row(number, int(label), (0, 0, 1, 1), boxless=True))
+        elif len(values) == 4 or (keypoints and len(values) > 4):
             x, y, width, height = values[:4]
             box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
             rows.append(_Row(number, int(label), box))

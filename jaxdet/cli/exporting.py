@@ -1,0 +1,48 @@
+"""The command `export`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from jaxdet.cli.models import load_model
+from jaxdet.data.converting import check_destination
+from jaxdet.errors import UserError
+from jaxdet.interop.darknet.export import darknet_files
+from jaxdet.outputs import Output
+from jaxdet.training import checkpoints, start
+from jaxdet.training.workdir import Workdir
+
+
+def export(flags: Namespace) -> None:
+    write = {"darknet": _as_darknet, "workdir": _as_workdir}[flags.format]
+    for path in write(flags, Path(flags.output).expanduser()):
+        print(path)
+
+
+def _as_darknet(flags: Namespace, path: Path) -> list[Path]:
+    """A file, with its cfg and names beside it; or a folder for the three."""
+    if flags.cut is not None and flags.cut < 1:
+        raise UserError(f"--cut is {flags.cut}. Give the number of layers to keep.")
+    if path.is_dir() or not path.suffix:
+        path /= "model.weights"
+    stem = path.stem if path.suffix in (".weights", ".cfg") else path.name
+    options = dict(cut=flags.cut or 0, fold_norm=flags.fold_norm, clear_counter=flags.clear_counter)
+    files = darknet_files(load_model(flags), stem, **options)
+    names = [stem + suffix for suffix in files]
+    names[0] = names[0] if path.suffix == ".cfg" else path.name
+    output, inputs = Output(path.parent), (*(flags.weights or ()), flags.config, flags.names)
+    output.check(names, [Path(given).expanduser() for given in inputs if given])
+    for name, content in zip(names, files.values(), strict=True):
+        output.write(name, content)
+    return [path.with_name(name) for name in names]
+
+
+def _as_workdir(flags: Namespace, path: Path) -> list[Path]:
+    """One checkpoint, which may be a mean of several, with a fresh optimiser."""
+    if flags.weights or flags.cut is not None or flags.fold_norm or flags.clear_counter:
+        raise UserError("--format=workdir takes --workdir and --checkpoint, and none of Darknet's.")
+    check_destination(path)
+    model, workdir = load_model(flags), Workdir(path)
+    with workdir.claim(), checkpoints.writer(workdir, model.config) as manager:
+        workdir.write_config(model.config)
+        checkpoints.save(manager, model.step, start.placed(model.config, model.variables), None)
+    return [path]

@@ -1,0 +1,1 @@
+"""Darknet's files: a `.cfg` as a config, and `.weights` as variables, in and out."""
