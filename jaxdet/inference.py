@@ -105,6 +105,8 @@ class Model:
         if config.model.get("proposals_only"):  # Its boxes have no class, so only recall applies.
             self.class_names, self.protocols = ("object",), ("proposals",)
         self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
+        self._prepare = getattr(detectors.find(config.model.name), "prepare", None)
+        self._prepared: tuple[list[Tensor], Variables] = [], {}
 
     def __repr__(self) -> str:
         return f"Model({self.config.model.name}, {len(self.class_names)} classes, step {self.step})"
@@ -120,12 +122,24 @@ class Model:
             )
         return self._inferences[limit]
 
+    def _running(self) -> Variables:
+        """The variables as the detector runs fastest, made anew whenever one has been replaced."""
+        if not self._prepare:
+            return self.variables
+        arrays, (known, _) = jax.tree.leaves(self.variables), self._prepared
+        pairs = itertools.zip_longest(arrays, known)
+        # NumPy's arrays may have been changed in place.
+        if not known or any(a is not b or isinstance(a, np.ndarray) for a, b in pairs):
+            prepared = self._prepare(self.config, self.variables)
+            self._prepared = arrays, jax.device_put(prepared, devices.replicated())
+        return self._prepared[1]
+
     def max_detections(self, objects: int = 0) -> int:
         """The most that NMS keeps in an image or a tile, where one holds up to `objects`."""
         count = devices.round_up(1)
         images, sizes = blank_images(self.config).repeat(count, 0), np.zeros((count, 2), np.int32)
         found, _ = self._inference(objects).eval_shape(
-            self.variables, self.step, images, sizes, None
+            self._running(), self.step, images, sizes, None
         )
         return found.valid.shape[1]
 
@@ -158,6 +172,7 @@ class Model:
 
     def _detect(self, images: list[np.ndarray]) -> list[Instances]:
         data, settings, results = self.config.data, self.config.eval, {}
+        infer = functools.partial(self._inference(), self._running(), self.step)
         groups = canvases.grouped([image.shape[:2] for image in images], data, settings.pad_to)
         for canvas, members in groups.items():
             # Powers of two keep the compiled shapes few.
@@ -167,8 +182,8 @@ class Model:
                 pixels = [p.place_image(images[i]) for i, p in zip(chunk, placements, strict=True)]
                 sizes = np.array([p.size for p in placements], np.int32)
                 filled = np.arange(size).clip(0, len(chunk) - 1)
-                inputs = np.stack(pixels)[filled], sizes[filled], None
-                found, _ = jax.device_get(self._inference()(self.variables, self.step, *inputs))
+                batch = np.stack([pixels[i] for i in filled])
+                found, _ = jax.device_get(infer(batch, sizes[filled], None))
                 for row, (i, placement) in enumerate(zip(chunk, placements, strict=True)):
                     results[i] = placement.restore(found.take(row))
         return [results[i] for i in range(len(images))]
@@ -213,11 +228,11 @@ class Model:
     def _views(self, dataset: Dataset) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
         """Each image or tile, with its detections and its losses."""
         data, infer = self.config.data, self._inference(dataset.most_objects())
-        size = devices.round_up(self.config.eval.batch_size)
+        size, variables = devices.round_up(self.config.eval.batch_size), self._running()
         batches = loader.eval_batches(dataset, data, size, self.config.eval.pad_to)
         with loader.prefetched(batches, data.workers) as stream:
             for batch, views in stream:
-                results = infer(self.variables, self.step, batch.images, batch.sizes, batch.truth)
+                results = infer(variables, self.step, batch.images, batch.sizes, batch.truth)
                 found, losses = jax.device_get(results)
                 for i, view in enumerate(views):
                     terms = {name: float(values[i]) for name, values in losses.items()}

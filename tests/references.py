@@ -14,11 +14,15 @@ GOLDEN = ROOT / "tests/golden"
 SHARED = Path(os.environ.get("JAXDET_TEST_DATA", ROOT.parent / "shared")).absolute()
 
 
+def lacking(reason):
+    """A test that cannot run skips; but not in CI, which must run them all."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def real_data(name):
     path = SHARED / "data" / name
     if not path.exists():
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"{path} is absent; set JAXDET_TEST_DATA to the folder that holds data/{name}")
+        lacking(f"{path} is absent; set JAXDET_TEST_DATA to the folder that holds data/{name}")
     return path
 
 

@@ -1,8 +1,10 @@
 """Small generated inputs that several test modules share."""
 
 import contextlib
+import functools
 import io
 import json
+import struct
 
 import cv2
 import numpy as np
@@ -32,10 +34,51 @@ TINY_RCNN = TINY | {
 }
 
 
-def tiny_ssd(path="", **overrides):
+TINY_YOLO = TINY | {
+    "model.layers": (
+        dict(
+            name="convolutional",
+            filters=8,
+            size=4,
+            stride=4,
+            batch_normalize=True,
+            activation="leaky",
+        ),
+        dict(name="maxpool", stride=2),
+        dict(
+            name="convolutional",
+            filters=32,
+            size=3,
+            stride=2,
+            pad=True,
+            batch_normalize=True,
+            activation="leaky",
+        ),
+        dict(
+            name="convolutional",
+            filters=16,
+            size=3,
+            pad=True,
+            batch_normalize=True,
+            activation="leaky",
+        ),
+        dict(name="route", layers=1),
+        dict(name="reorg", stride=2),
+        dict(name="route", layers=(-1, 3)),
+        dict(name="convolutional", filters=0, activation="linear"),
+        dict(name="region", anchors=((1, 1), (2, 2)), softmax=True, thresh=0.6, object_scale=5),
+    )
+}
+
+
+def _tiny(name, small, path="", **overrides):
     """Keywords spell `train.steps` as `train__steps`."""
     spelled = {key.replace("__", "."): value for key, value in overrides.items()}
-    return jaxdet.load_config("ssd", TINY_SSD | {"data.path": str(path)} | spelled)
+    return jaxdet.load_config(name, small | {"data.path": str(path)} | spelled)
+
+
+tiny_ssd = functools.partial(_tiny, "ssd", TINY_SSD)
+tiny_yolo = functools.partial(_tiny, "yolo", TINY_YOLO)
 
 
 def flags(overrides):
@@ -143,3 +186,42 @@ def write_voc(root, splits=(("train", 8), ("val", 3))):
             write(root / f"JPEGImages/{stem}.png", image)
             write(root / f"Annotations/{stem}.xml", voc_xml(objects))
     return root
+
+
+CFG = """[net]
+batch=8
+subdivisions=2
+width=64
+height=64
+channels=3
+learning_rate=0.01
+burn_in=4
+max_batches=40
+policy=steps
+steps=30
+scales=.1
+[convolutional]
+batch_normalize=1
+filters=8
+size=4
+stride=4
+activation=leaky
+[maxpool]
+size=4
+stride=4
+[convolutional]
+filters=14
+activation=linear
+[yolo]
+anchors=20,24,40,40
+classes=2
+num=2
+"""
+FLOATS = 8 * (4 + 48) + 14 * (1 + 8)  # In its weights.
+
+
+def write_weights(path, version=(0, 2, 0), seen=0, count=FLOATS):
+    header = struct.pack("<3iQ" if version[1] == 2 else "<3iI", *version, seen)
+    return write(
+        path, header + np.random.default_rng(0).uniform(0.1, 0.3, count).astype("<f4").tobytes()
+    )

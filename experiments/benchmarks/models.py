@@ -17,12 +17,13 @@ from jaxdet.runtime import tune_process
 OBJECTS = 8
 
 
-def parser(description: str | None, batch_size: int, rounds: int) -> argparse.ArgumentParser:
+def parser(description: str | None, rounds: int, batch_size: int = 0) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    flags.add_argument("--peer_python", default=sys.executable, help="a Python with torchvision")
-    flags.add_argument("--batch_size", type=int, default=batch_size)
+    flags.add_argument("--peer_python", default=sys.executable, help="that of the peer")
+    if batch_size:
+        flags.add_argument("--batch_size", type=int, default=batch_size)
     flags.add_argument("--rounds", type=int, default=rounds)
     return flags
 

@@ -22,7 +22,11 @@ class Peer:
         assert process.stdin
         assert process.stdout
         self._jobs, self._answers = process.stdin, process.stdout
-        self.version = json.loads(self._answers.readline())
+        if not (version := self._answers.readline()):
+            raise SystemExit(
+                "--peer_python needs experiments/benchmarks/requirements.txt installed"
+            )
+        self.version = json.loads(version)
 
     def compare(
         self, job: str, ours: Callable[[], Any], check: Callable[[Any, Any], Any], rounds: int
@@ -46,10 +50,6 @@ class Peer:
 
 @contextlib.contextmanager
 def started(python: str, script: str, *arguments: Any) -> Iterator[Peer]:
-    if subprocess.run([python, "-c", "import torchvision"], capture_output=True).returncode:
-        raise SystemExit(
-            "--peer_python must have experiments/benchmarks/requirements.txt installed"
-        )
     command, pipe = [python, Path(__file__).with_name(script), *arguments], subprocess.PIPE
     with subprocess.Popen(
         [*map(str, command)], stdin=pipe, stdout=pipe, text=True, env=os.environ | _MALLOC

@@ -1,10 +1,8 @@
 """What the peer's side of each model benchmark does: its input, its training step, its answers."""
 
-import json
-import sys
-import time
 from collections.abc import Callable, Mapping
 
+import answering
 import numpy as np
 import torch
 import torchvision
@@ -40,9 +38,4 @@ def training_step(
 
 
 def serve(jobs: Mapping[str, Callable]) -> None:
-    """Reads the name of a job per line, and answers in a line of JSON."""
-    print(json.dumps(f"torchvision {torchvision.__version__}"), flush=True)
-    for line in sys.stdin:
-        start = time.perf_counter()
-        result = jobs[line.strip()]()  # Its result is on the host, so the device has finished.
-        print(json.dumps([time.perf_counter() - start, result]), flush=True)
+    answering.serve(f"torchvision {torchvision.__version__}", jobs)

@@ -81,7 +81,10 @@ def windows(dataset: Dataset, data: ConfigDict) -> np.ndarray:
 
 def grouped(sizes: ArrayLike, data: ConfigDict, pad_to: int = 0) -> dict[Size, np.ndarray]:
     """For each canvas, the places in a list of image sizes that take it, in order."""
-    distinct, which = np.unique(np.reshape(sizes, (-1, 2)), axis=0, return_inverse=True)
+    sizes = np.reshape(sizes, (-1, 2))
+    if data.resize != "shorter_side" and len(sizes):
+        return {data.size: np.arange(len(sizes))}
+    distinct, which = np.unique(sizes, axis=0, return_inverse=True)
     each = np.array([canvas_for((h, w), data, pad_to) for h, w in distinct.tolist()])[which]
     return {
         (height, width): np.flatnonzero((each == (height, width)).all(1))

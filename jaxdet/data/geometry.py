@@ -117,18 +117,15 @@ def resize(example: Example, size: tuple[int, int], mode: ResizeMode) -> Example
 
 def _corner_aligned(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Darknet's resizing: bilinear, with the corner pixels' centres kept in place."""
+    image = image.astype(np.float32)
     if image.shape[:2] == size:
-        return image.astype(np.float32)
-    steps = (np.array(image.shape[:2]) - 1) / np.maximum(np.array(size) - 1, 1)
-    for axis, step in enumerate(steps):  # Rows first: a large image is never copied whole.
-        fractions, near = np.modf(step * np.arange(size[axis]))
-        first, second = (
-            image.take(near.astype(int) + i, axis, mode="clip").astype(np.float32, copy=False)
-            for i in (0, 1)
-        )
-        weights = fractions[:, None, None] if axis == 0 else fractions[:, None].repeat(3, 1)
-        image = first + weights.astype(np.float32) * (second - first)
-    return image
+        return image
+    down, across = (np.array(image.shape[:2]) - 1) / np.maximum(np.array(size) - 1, 1)
+    matrix, flags = (
+        np.array([[across, 0, 0], [0, down, 0]]),
+        cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+    )
+    return cv2.warpAffine(image, matrix, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 class Placement(NamedTuple):

@@ -1,7 +1,11 @@
 """Detectors, a module each. A module has `build(config, num_classes) -> Detector`.
 
-It may also have `ModelSettings`, the schema of its `config.model`, and `anchor_grids(config)`,
-with which `check` tries `model.anchors` and `model.matcher` on the data.
+It may also have:
+
+- `ModelSettings`, the schema of its `config.model`, and `LEAST_SIDE`, that of `data.size`;
+- `anchor_grids(config)`, with which `check` tries `model.anchors` and `model.matcher` on the data;
+- `prepare(config, variables)`: variables that give the same outputs faster, in evaluation mode;
+- `has_class_columns(config)`: False where fine-tuning cannot keep its classes by name.
 """
 
 import importlib

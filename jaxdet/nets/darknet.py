@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxdet.errors import UserError
+from jaxdet.nets import winograd
 from jaxdet.nets.forms import Image, Window
 from jaxdet.nets.layers import BatchNorm, Style, conv, max_pool
 from jaxdet.parts import Count, Decay, Natural, OneOrMany, Positive
@@ -82,7 +83,7 @@ def _window(x: Image, size: int, stride: int, before: int, after: int) -> Window
 
 
 def _finish(place: Place, x: Image, batch_normalize: bool, activation: ActivationName) -> Image:
-    if batch_normalize:
+    if batch_normalize and not place.module.has_variable("params", "bias"):  # Else it is folded.
         x = BatchNorm(place.style, name="norm")(x, place.train)
     else:
         x += place.module.param("bias", nn.initializers.zeros, x.shape[-1:]).astype(x.dtype)
@@ -122,6 +123,9 @@ def convolutional(
         raise UserError(
             f"{groups} groups do not divide {x.shape[-1]} inputs and {filters} filters."
         )
+    if place.module.has_variable("params", "winograd"):  # In place of a kernel, for inference.
+        x = winograd.conv(x, place.module.get_variable("params", "winograd"))
+        return _finish(place, x, False, activation)
     kernel = place.module.param("kernel", _NORMAL, (size, size, x.shape[-1] // groups, filters))
     if binary or xnor:
         kernel = _straight_through(_signs(kernel) * abs(kernel).mean((0, 1, 2)), kernel)
@@ -186,7 +190,9 @@ def maxpool(
     padding = size - 1 if padding < 0 else padding
     if padding > 2 * (size - 1):
         raise UserError(f"padding={padding} leaves windows of {size} with nothing in them.")
-    return max_pool(x, _window(x, size, stride, padding // 2, padding - padding // 2), place.style)
+    before, after = padding // 2, padding - padding // 2
+    unreached = min((side + padding - size) % stride for side in x.shape[1:3])  # Padding is a copy.
+    return max_pool(x, _window(x, size, stride, before, max(after - unreached, 0)), place.style)
 
 
 def avgpool(place: Place, x: Image) -> Image:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -13,6 +14,7 @@ from jaxdet.errors import UserError
 from jaxdet.nets import forms
 from jaxdet.nets.forms import Image, Padding, Window
 from jaxdet.parts import Decay, NonNegative
+from jaxdet.structs import Tensor
 
 Activation = Callable[[Array], Array]
 ActivationName = Literal["relu", "relu6"]
@@ -34,11 +36,12 @@ class Style:
     tuned: bool = True  # False: plain XLA operations on a CPU too.
     remat: bool = False  # True: the backward pass recomputes each stage of the backbone.
 
-    def inverse_deviation(self, variance: Array) -> Array:
-        """What batch norm multiplies by, given a stored variance."""
+    def inverse_deviation(self, variance: Tensor) -> Tensor:
+        """What batch norm multiplies by, given a stored variance, on the host or a device."""
         if self.norm_outer_epsilon:
-            return 1 / (jnp.sqrt(variance) + self.norm_outer_epsilon)
-        return lax.rsqrt(variance + self.norm_epsilon)
+            return 1 / (variance**0.5 + self.norm_outer_epsilon)
+        wide = variance + self.norm_epsilon
+        return wide**-0.5 if isinstance(wide, np.ndarray) else lax.rsqrt(wide)
 
 
 def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:

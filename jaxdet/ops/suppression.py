@@ -155,9 +155,10 @@ def multiclass_nms(
         )
         overlap, picked = iou(rivals[index], rivals), state.picked.at[label].add(1)
         if distance_power:
-            overlap = jnp.maximum(
-                overlap - center_distance(rivals[index], rivals) ** distance_power, 0
-            )
+            apart = jnp.log(
+                center_distance(rivals[index], rivals)
+            )  # A CPU's `pow` is not vectorised.
+            overlap = jnp.maximum(overlap - jnp.exp(distance_power * apart), 0)
         if soft_sigma:
             row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
         else:

@@ -38,13 +38,22 @@ def overrides(outlined):
         "train.steps": 6,
         "train.checkpoint_every": 3,
         "train.ema": 0.9,
+        "data.multiscale.every": 2,
     }
+
+
+def load_config(name, overrides):
+    """A config that trains at several sizes does so here too, where its own range holds just one."""
+    config = jaxdet.load_config(name, overrides)
+    if config.data.multiscale.factors:
+        config.data.multiscale.factors = (1, 1.5)
+    return config
 
 
 class Parts:
     def __init__(self, name, overrides):
         dataset = jaxdet.open_dataset(overrides["data.path"])
-        self.config = start.resolve(jaxdet.load_config(name, overrides), dataset, {"val": dataset})
+        self.config = start.resolve(load_config(name, overrides), dataset, {"val": dataset})
         self.detector = detector = detectors.build(self.config, 2)
         self.variables = start.initial_variables(self.config, detector)
         self.batches = loader.train_batches(dataset, self.config)
@@ -72,7 +81,7 @@ def parts(name, overrides):
 @pytest.fixture(scope="module")
 def uninterrupted(name, overrides, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("whole")
-    jaxdet.train(jaxdet.load_config(name, overrides), workdir)
+    jaxdet.train(load_config(name, overrides), workdir)
     return workdir
 
 
@@ -111,10 +120,12 @@ def test_one_compilation_per_padded_shape(parts):
         make_step(parts.config, parts.detector),
         start.placed(parts.config, parts.variables),
     )
-    for index in range(6):
-        batch = parts.batches[index]
+    batches = [parts.batches[index] for index in range(6)]
+    sizes = {batch.images.shape for batch in batches}
+    assert len(sizes) == (2 if parts.config.data.multiscale.factors else 1)
+    for index, batch in enumerate(batches):
         state, _ = step(state, with_junk_rows(batch, 30) if index % 2 else batch)
-    assert (state.step, step._cache_size()) == (6, 2)
+    assert (state.step, step._cache_size()) == (6, 2 * len(sizes))
 
 
 def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
@@ -124,7 +135,7 @@ def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
         "data.eval_splits": "train",
         "train.checkpoint_every": 500,
     }
-    model = jaxdet.train(jaxdet.load_config(name, overrides | changes), tmp_path)
+    model = jaxdet.train(load_config(name, overrides | changes), tmp_path)
     dataset = jaxdet.open_dataset(overrides["data.path"])
     detections = {}
     scores = model.evaluate(dataset, detections.__setitem__).scores
@@ -144,6 +155,7 @@ def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_
         f"--config={name}",
         f"--workdir={tmp_path}",
         *flags(overrides),
+        f"--config.data.multiscale.factors={load_config(name, overrides).data.multiscale.factors}",
     ]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -162,7 +174,7 @@ def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_
 def test_resumed_equals_uninterrupted_bit_for_bit(
     name, overrides, uninterrupted, tmp_path, monkeypatch
 ):
-    config, save = jaxdet.load_config(name, overrides), checkpoints.save
+    config, save = load_config(name, overrides), checkpoints.save
 
     def stop_before_the_last_save(manager, step, *rest):
         if step == 6:

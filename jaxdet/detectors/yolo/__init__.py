@@ -18,6 +18,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import ops
 from jaxdet.conventions import detection_limit
+from jaxdet.detectors.yolo.folding import prepare
 from jaxdet.detectors.yolo.network import LAYERS, Network, heads_of
 from jaxdet.detectors.yolo.scale import Fork
 from jaxdet.detectors.yolo.slots import Moment, Prediction
@@ -26,6 +27,8 @@ from jaxdet.nets.layers import Style
 from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Count, Natural, NonNegative, Settings
 from jaxdet.structs import Detector, Instances, Scalars, Variables
+
+__all__ = ["LEAST_SIDE", "ModelSettings", "build", "has_class_columns", "prepare"]
 
 LEAST_SIDE = 1  # Of `data.size`. No backbone's stride binds a list of layers.
 _MANY = 1000  # Darknet has no limit on detections.

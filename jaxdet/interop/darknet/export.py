@@ -10,14 +10,14 @@ import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet.config import PolicySettings, as_plain
+from jaxdet.config import PolicySettings
+from jaxdet.detectors.yolo.folding import folded
 from jaxdet.detectors.yolo.network import HEADS, LAYERS, Described, describe
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.interop.darknet import weights
 from jaxdet.interop.darknet.layers import RENAMED, WIDTHS, defaults_of
 from jaxdet.interop.darknet.weights import Header, variable
-from jaxdet.nets.layers import Style
 from jaxdet.structs import Tensor
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,10 @@ def darknet_files(
         raise UserError(f"Darknet has no layer {min(own)}.")
     if cut > len(config.model.layers):
         raise UserError(f"--cut is {cut}, but there are only {len(config.model.layers)} layers.")
-    arrays = traverse_util.flatten_dict(jax.device_get(model.variables), sep="/")
-    if fold_norm:
-        _fold_norms(config.model, arrays)
+    variables = folded(config.model, model.variables) if fold_norm else model.variables
+    arrays = traverse_util.flatten_dict(jax.device_get(variables), sep="/")
+    for layer in config.model.layers if fold_norm else ():
+        layer.update({"batch_normalize": False} if "batch_normalize" in layer else {})
     _follow_fork(config, arrays)
 
     header = Header.fresh(
@@ -62,22 +63,6 @@ def darknet_files(
         texts[".tree"] = (f"n{node} {parent}" for node, parent in enumerate(layer["tree"]))
         texts |= {".map": map(str, layer["map"])} if layer["map"] else {}
     return files | {end: "".join(f"{line}\n" for line in x).encode() for end, x in texts.items()}
-
-
-def _fold_norms(model: ConfigDict, arrays: Arrays) -> None:
-    """Into the kernel and bias before each, by the rule that the model itself runs with."""
-    style, layers = Style(**model.style), as_plain(model.layers)
-    for index, layer in enumerate(layers):
-        if layer.get("batch_normalize"):
-            shorts = "params/norm/scale", "params/norm/bias", "batch_stats/norm/mean"
-            scale, bias, mean = (arrays.pop(variable(index, short)) for short in shorts)
-            variance = arrays.pop(variable(index, "batch_stats/norm/var"))
-            factor = scale * np.asarray(style.inverse_deviation(variance))
-            kernel = variable(index, "params/kernel")
-            arrays[kernel] = arrays[kernel] * factor
-            arrays[variable(index, "params/bias")] = bias - mean * factor
-            layer["batch_normalize"] = False
-    model.layers = layers
 
 
 def _follow_fork(config: ConfigDict, arrays: Arrays) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 
 import jaxdet
 from jaxdet.training.workdir import FORMAT_VERSION
-from tests.samples import TINY_RCNN, TINY_SSD, write_outlined, write_voc
+from tests.samples import TINY_RCNN, TINY_SSD, TINY_YOLO, write_outlined, write_voc
 
 NARROW = {"model.neck.channels": 8, "model.head.width": 16, "model.mask_head.channels": 8}
 # By the ending of their folder's name: the config, its overrides, and what writes its data.
 RUNS = {
     "": ("ssd", TINY_SSD, write_voc),
     "_mask_rcnn": ("mask_rcnn", TINY_RCNN | NARROW, write_outlined),
+    "_yolo": ("yolo", TINY_YOLO, write_voc),
 }
 
 
