@@ -92,6 +92,7 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     scored = {name: splits.for_scoring(name, training.class_names) for name in splits.eval_names}
     config = start.resolve(config, training, scored)
     detector = detectors.build(config, len(training.class_names))
+    start.check_sizes(config, detector)
     first = loader.train_batches(training, config)[0]
     make_step(config, detector).trace(start.abstract_state(config, detector), first)
     boxes, views = audit.placed_boxes(training, config.data)

@@ -61,10 +61,10 @@ def drawn(config: ConfigDict, step: int) -> Size | None:
     settings, steps = config.data.multiscale, config.train.steps
     if not (sizes := multiscale(config.data)):
         return None
-    turn = step // settings.every
-    if steps - turn * settings.every <= max(settings.final_steps, settings.final_share * steps):
+    if steps - step <= max(settings.final_steps, settings.final_share * steps):
         return sizes[-1] if settings.final == "largest" else config.data.size
-    return sizes[np.random.default_rng([config.seed, turn]).integers(len(sizes))]
+    rng = np.random.default_rng([config.seed, step // settings.every])
+    return sizes[rng.integers(len(sizes))]
 
 
 def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> Placement:

@@ -53,6 +53,7 @@ def train(
         return
 
     detector = detectors.build(config, len(dataset.class_names))
+    start.check_sizes(config, detector)
     if done:
         log.info("Resuming at step %d.", done)
         state = start.resumed_state(config, detector, workdir, done)

@@ -1,5 +1,6 @@
 """What a run starts from: a config resolved against the data, and its first state."""
 
+import copy
 import functools
 import logging
 import math
@@ -78,6 +79,22 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
             f"{count * train.accumulate}."
         )
     return config
+
+
+def check_sizes(config: ConfigDict, detector: Detector) -> None:
+    """Stop now, and not at some later draw, if the network cannot take other sizes."""
+    if sizes := canvases.multiscale(config.data)[:2]:  # An odd multiple of 32, and an even one.
+        expected, other = shapes(abstract_variables(config, detector)), copy.deepcopy(config)
+        for height, width in sizes:
+            other.data.size = height, width
+            try:
+                if shapes(abstract_variables(other, detector)) != expected:
+                    raise UserError("its weights are for one size.")
+            except UserError as error:
+                raise UserError(
+                    f"data.multiscale: the network cannot take {width}x{height}: {error}\n"
+                    "Empty data.multiscale.factors and data.multiscale.sides."
+                ) from error
 
 
 def initial_variables(

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdet import Instances, UserError
-from jaxdet.data.augment import AUGMENTATIONS, color, geometric, pipeline
+from jaxdet.data.augment import AUGMENTATIONS, color, darknet, geometric, pipeline
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import FILL, Placement, crop
+from tests.references import recorded
 
 
 def lopsided():
@@ -37,6 +38,7 @@ GEOMETRIC = [
     dict(name="crop_to_aspect", aspect=(0.3, 4)),
     dict(name="pad_to_aspect", aspect=(0.3, 4)),
     dict(name="random_tile", size=48, on_objects=0.5),
+    dict(name="jitter_borders", amount=0.6, resize=1.5),
 ]
 
 
@@ -255,3 +257,20 @@ def test_shrinking_skips_no_pixel():
     stripes = np.zeros((800, 800, 3), np.uint8)
     stripes[:, ::8] = 255
     assert abs(Placement.of((800, 800), (100, 100), "stretch").place_image(stripes).mean() - 32) < 1
+
+
+@given(seed=st.integers(0, 9999))
+def test_jitter_spans_the_canvas_and_its_box_follows(seed):
+    example = augmented(lopsided(), seed, dict(name="jitter", amount=0.15))
+    grey = (example.image == 128).all(2)
+    assert example.image.shape == (96, 128, 3)
+    assert not grey.all(0).any()
+    np.testing.assert_allclose(example.truth.boxes, marked(example.image), atol=1)
+
+
+@pytest.mark.reference
+def test_distortion_is_darknets():
+    arrays = np.load(recorded("darknet/decode/image_ops.npz"))
+    for draws, theirs in zip(arrays["distort_params"], arrays["distort"], strict=True):
+        ours = darknet.distorted(255 * arrays["image"].transpose(1, 2, 0), *draws)
+        np.testing.assert_allclose(ours, 255 * theirs.transpose(1, 2, 0), atol=0.51)

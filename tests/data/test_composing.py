@@ -4,7 +4,7 @@ import pytest
 from jaxdet import UserError, load_config, open_dataset
 from jaxdet.data.splits import Splits
 from tests.exports import OBJECTS, Item, described, export, items
-from tests.samples import tiny_ssd
+from tests.samples import in_memory, tiny_ssd
 
 DOG, CAT = (box for _, box in OBJECTS)
 
@@ -123,3 +123,11 @@ def test_copies_stay_together(tmp_path):
     assert all(
         {f"x{name}" for name in split if name[0] == "a"} < split for split in drawn(tmp_path)
     )
+
+
+def test_darknets_spellings_match_and_what_does_not_is_reported(caplog):
+    truth = [(label, (0, 0, 9, 9)) for label in range(4)]
+    data = in_memory([np.zeros((9, 9, 3), np.uint8)], [truth], ("tv", "couch", "sofa", "cow"))
+    assert data.for_scoring(("sofa", "dog", "tvmonitor"))[0].truth.labels.tolist() == [2, 0]
+    assert "the model lacks, left unscored: couch, cow" in caplog.text
+    assert "the dataset lacks, left unscored: dog" in caplog.text

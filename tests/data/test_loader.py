@@ -104,3 +104,23 @@ def test_tiles_from_the_scratch_file_are_those_from_memory():
     kept, mapped = (stream(dataset, tiny_ssd(data__cache_mb=mb, **tiled), 0, 3) for mb in (9, 0))
     jax.tree.map(np.testing.assert_array_equal, kept, mapped)
     assert kept[0].truth.valid.shape == (8, 32)
+
+
+def test_multi_scale_draws_a_size_every_ten_steps_and_ends_at_a_fixed_one():
+    fields = dict(factors=(0.5, 2), final_steps=15)
+    config = tiny_ssd(data__size=(64, 128), data__multiscale=fields, train__steps=200)
+    config.update(dict(data=dict(augment=()), train=dict(batch_size=1)))
+    batches = stream(numbered([1] * 3), config, 0, 200)
+    sizes = np.array([batch.images.shape[1:3] for batch in batches])
+    assert (sizes[:180].reshape(18, 10, 2) == sizes[:180:10, None]).all()
+    assert (sizes[185:] == (64, 128)).all()
+    assert len({*sizes[:, 1]}) >= 5
+    assert {*sizes[:, 1]} <= {*range(64, 257, 32)}
+    assert (abs(sizes[:, 1] / 2 - sizes[:, 0]) <= 16).all()
+    assert all(
+        (batch.truth.boxes <= np.tile(size[::-1], 2)).all()
+        for batch, size in zip(batches, sizes, strict=True)
+    )
+    jax.tree.map(
+        np.testing.assert_array_equal, batches[47:52], stream(numbered([1] * 3), config, 47, 5)
+    )

@@ -22,7 +22,7 @@ from tests.samples import TINY, flags
 NAMES = [
     pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
     for name in detectors.builtin_names()
-    for marks in [[pytest.mark.slow] if name.endswith("rcnn") else []]  # Three minutes each.
+    for marks in [[pytest.mark.slow] if name != "ssd" else []]  # Two or three minutes each.
 ]
 
 
@@ -38,15 +38,14 @@ def overrides(outlined):
         "train.steps": 6,
         "train.checkpoint_every": 3,
         "train.ema": 0.9,
-        "data.multiscale.every": 2,
     }
 
 
 def load_config(name, overrides):
-    """A config that trains at several sizes does so here too, where its own range holds just one."""
+    """A config that trains at several sizes does so at this size too."""
     config = jaxdet.load_config(name, overrides)
     if config.data.multiscale.factors:
-        config.data.multiscale.factors = (1, 1.5)
+        config.data.multiscale.factors = (1.5, 1.5)  # Until it ends, at `data.size`.
     return config
 
 
@@ -123,9 +122,9 @@ def test_one_compilation_per_padded_shape(parts):
     batches = [parts.batches[index] for index in range(6)]
     sizes = {batch.images.shape for batch in batches}
     assert len(sizes) == (2 if parts.config.data.multiscale.factors else 1)
-    for index, batch in enumerate(batches):
+    for index, batch in enumerate(batches):  # Only the last is of a second size.
         state, _ = step(state, with_junk_rows(batch, 30) if index % 2 else batch)
-    assert (state.step, step._cache_size()) == (6, 2 * len(sizes))
+    assert (state.step, step._cache_size()) == (6, 1 + len(sizes))
 
 
 def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):

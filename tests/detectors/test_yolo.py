@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 import jaxdet
 from jaxdet import Instances, UserError, detectors, ops
+from jaxdet.config_files import override
 from jaxdet.detectors.yolo import Outputs, overlaps
 from jaxdet.detectors.yolo.network import Network
 from jaxdet.detectors.yolo.tree import Tree
 from jaxdet.training import start
+from tests.references import real_data
 from tests.samples import run, tiny_yolo
 
 PREDICT = dict(name="convolutional", filters=0, activation="linear")
@@ -155,8 +157,8 @@ def test_prepared_variables_give_the_same_detections_and_follow_changes():
     variables = start.initial_variables(config, detectors.build(config, 2))
     variables = jax.tree.map(lambda x: x + rng.uniform(0, 0.01, x.shape).astype("f4"), variables)
     model, image = jaxdet.Model(config, variables), rng.integers(0, 256, (48, 80, 3), np.uint8)
-    config.model.style.tuned = False
-    [fast], [plain] = model.predict([image]), jaxdet.Model(config, variables).predict([image])
+    untuned = override(config, {"model.style.tuned": False})
+    [fast], [plain] = model.predict([image]), jaxdet.Model(untuned, variables).predict([image])
     assert (
         "winograd" in model._running()["params"]["layers"]["003"] or jax.default_backend() != "cpu"
     )
@@ -195,3 +197,17 @@ def test_check_suggests_anchors_that_fit(blocks, tmp_path):
     now, better = fits(out)
     assert (status, better > max(now, 0.85), (tmp_path / "anchors.png").exists()) == (0, True, True)
     assert fits(run(*command, flag)[1]) == pytest.approx([better, better], abs=0.011)
+
+
+def test_a_network_of_one_size_refuses_multi_scale_before_it_starts(blocks, tmp_path):
+    layers = dict(name="connected", output=0), HEADS["detection"]
+    config = tiny_yolo(blocks, model__layers=layers, data__multiscale__factors=(1, 2))
+    with pytest.raises(UserError, match="cannot take 96x96: its weights are for one size"):
+        jaxdet.train(config, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_the_default_config_learns_real_data(tmp_path):
+    model = jaxdet.train(jaxdet.load_config("yolo", {"data.path": real_data("bccd")}), tmp_path)
+    assert model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores["AP50"] > 0.87

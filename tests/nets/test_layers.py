@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdet.nets import forms, layers
+from jaxdet.nets import forms, layers, winograd
 from jaxdet.nets.layers import Style, Window
 
 # Each case names the form that it must reach, so that none is compared with itself.
@@ -116,3 +116,11 @@ def test_padding_rules():
     x = np.zeros((1, 8, 7, 1))
     assert Window(3, 2, padding="same").pads(x) == [(0, 1), (1, 1)]
     assert Window(3, 2).pads(x) == [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (6, 7), (13, 4)])
+def test_winograds_convolution_is_the_plain_one(size):
+    rng = np.random.default_rng(0)
+    x, kernel = (np.float32(rng.normal(size=shape)) for shape in ((2, *size, 5), (3, 3, 5, 4)))
+    ours = jax.jit(winograd.conv)(x, winograd.transformed(kernel))
+    np.testing.assert_allclose(ours, forms.plain_conv(x, kernel, forms.Window(3)), atol=1e-5)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from jaxdet import UserError, ops
+from jaxdet.ops.anchors import kmeans_anchors
 from tests.references import proto, tfod_cases, xyxy
 
 
@@ -69,3 +70,10 @@ def test_multiscale_anchors_are_centred_on_an_image_of_any_size():
 def test_settings_per_map_must_fit_the_maps():
     with pytest.raises(UserError, match="scales has 1 entries for 2 maps"):
         ops.ssd_anchors([(2, 2), (1, 1)], (), (64, 64), scales=(0.5,))
+
+
+def test_k_means_finds_planted_shapes():
+    rng, shapes = np.random.default_rng(0), np.array([[10, 12], [20, 60], [90, 30], [200, 180]])
+    sizes = shapes.repeat([900, 50, 200, 30], 0) * rng.uniform(0.9, 1.1, (1180, 2))
+    np.testing.assert_allclose(kmeans_anchors(sizes, 4, rng), shapes, rtol=0.03)
+    assert kmeans_anchors(np.ones((2, 2)), 3, rng).tolist() == [[1, 1]] * 3

@@ -56,3 +56,18 @@ def test_updates_follow_the_textbook_rules(name, clip):
             m = 0.8 * m + (g if name == "sgd" else g / (np.sqrt(v) + 0.01))
             w = w - 0.1 * m
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), params, tree(w))
+
+
+def test_darknets_policies_that_have_no_recorded_values():
+    def rates(seed=0, **policy):
+        config = settings(200, schedule="darknet", policy=policy)
+        config.seed = seed
+        return jax.jit(jax.vmap(optimizer.schedule(config)))(np.arange(200))
+
+    cycles = rates(kind="sgdr", sgdr_cycle=20, floor=0.2)
+    np.testing.assert_allclose(
+        cycles[np.array([10, 20, 40, 60, 100]) - 1], [0.6, 0.2] * 2 + [0.6], 1e-5
+    )
+    drawn = rates(kind="random", power=2)
+    assert drawn.mean() == pytest.approx(1 / 3, abs=0.05)
+    assert (drawn != rates(1, kind="random", power=2)).all()

@@ -25,7 +25,11 @@ def edit(workdir, change):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize(
     ("ending", "data"),
-    [("", "blocks"), pytest.param("_mask_rcnn", "outlined", marks=pytest.mark.slow)],
+    [
+        ("", "blocks"),
+        ("_yolo", "blocks"),
+        pytest.param("_mask_rcnn", "outlined", marks=pytest.mark.slow),
+    ],
 )
 def test_every_released_format_opens_and_resumes(version, ending, data, request, tmp_path):
     stored, blocks = GOLDEN / f"workdirs/v{version}{ending}", request.getfixturevalue(data)
@@ -33,7 +37,7 @@ def test_every_released_format_opens_and_resumes(version, ending, data, request,
     before, expected = contents(workdir), np.load(stored / "expected.npz")
     model = jaxdet.load(workdir)
     [found] = model.predict([expected["image"]], threshold=0.3)
-    assert model.class_names == (("red", "blue") if ending else ("blue", "red"))
+    assert model.class_names == (("red", "blue") if data == "outlined" else ("blue", "red"))
     assert found.labels.tolist() == expected["labels"].tolist()
     if "masks" in expected:
         np.testing.assert_allclose(found.masks, expected["masks"], atol=0.1)

@@ -15,3 +15,9 @@ def test_boxes_are_drawn_where_they_are_and_padding_is_not():
     assert not picture[:, 100:].any()
     assert not image.any()
     assert tuple(draw(image, rows, ["a", "b"], sides=(400, 400))[140, 40]) == class_color(1)
+
+
+def test_a_caption_is_not_hidden_by_a_better_one():
+    rows = Instances.of([[20, 40, 160, 90]] * 2, [0, 1], scores=np.array([0.9, 0.8]))
+    picture = draw(np.zeros((100, 200, 3), np.uint8), rows, ["a", "b"])
+    assert (tuple(picture[25, 21]), tuple(picture[42, 21])) == (class_color(0), class_color(1))

@@ -5,7 +5,7 @@ not differentiate a loss: it states each output's `delta`, the target less the p
 """
 
 import abc
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,22 @@ from jaxdet.structs import Instances, Scalars, Tensor
 
 Size = tuple[int, int]
 Map = Float[Array, "h w c"]
-Anchors = Annotated[tuple[tuple[Positive, Positive], ...], pydantic.Field(min_length=1)]
 
 _MAX_LOG_SIZE = 16  # A wild code must still give a finite area.
+
+
+def _paired(values: Any) -> Any:
+    """From pairs, or from a cfg's one list."""
+    if isinstance(values, tuple | list) and all(isinstance(x, int | float) for x in values):
+        return [values[i : i + 2] for i in range(0, len(values), 2)]
+    return values
+
+
+Anchors = Annotated[
+    tuple[tuple[Positive, Positive], ...],
+    pydantic.Field(min_length=1),
+    pydantic.BeforeValidator(_paired),
+]
 
 
 class Prediction(NamedTuple):

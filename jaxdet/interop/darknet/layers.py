@@ -95,8 +95,7 @@ def _head_settings(section: Section, fork: Fork) -> Layer:
         raise section.fault("anchors", f"{cause} Put a comma between each two.")
     if len(values) > 2 * count:
         log.warning("%s: only the first num=%d anchors count.", section.place("anchors"), count)
-    values = values or (0.5,) * 2 * count
-    settings: Layer = {"anchors": tuple(values[2 * i : 2 * i + 2] for i in range(count))}
+    settings: Layer = {"anchors": values[: 2 * count] or (0.5,) * 2 * count}
     if section.name == "region":
         return settings | {
             "tree": _last_column(section, "tree"),

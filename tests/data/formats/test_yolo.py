@@ -191,3 +191,10 @@ def test_damaged_projects_give_only_clear_errors(layout, name, tmp_path):
         assert_sound_or_refused(write(tmp_path / name, data))
 
     check()
+
+
+def test_a_row_at_the_origin_can_be_a_label_without_a_box(tmp_path):
+    root = laid_out(tmp_path, {"a.png": PICTURE, "a.txt": "1 0 0 0 0\n"} | NAMES)
+    truth = open_dataset(root, boxless_labels=True)[0].truth
+    assert (truth.labels.tolist(), truth.ignore.tolist()) == ([1], [True])
+    assert truth.boxes.tolist() == [[0, 0, *PICTURE.shape[1::-1]]]
