@@ -68,6 +68,8 @@ def small(config: ConfigDict) -> None:
         conv(96),
         *region([(1.5, 1.5), (4, 4), (9, 9)]),
     )
+    for layer in config.model.layers:  # Smooth, so that rounding cannot tip a gradient.
+        layer.update({"activation": "swish"} if layer.get("batch_normalize") else {})
     config.data.augment = (
         dict(name="scale_jitter", scales=(0.85, 1.18), shift=0.05, min_visible=0.5),
         dict(name="flip"),

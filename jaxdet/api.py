@@ -1,7 +1,7 @@
 """The Python entry points. The commands call these same functions."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxdet.interop.darknet.cfg import read_config
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
-from jaxdet.training.checkpoints import read_variables
+from jaxdet.training.checkpoints import read_variables, saved_steps
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights, averaged, check_fit, only
@@ -31,21 +31,30 @@ def load_config(name: PathLike, overrides: Overrides | None = None) -> ConfigDic
 
     `overrides` maps paths such as `train.steps` to values.
     """
-    return _given(name, overrides, (overrides or {}).get("init.checkpoint"))
+    return _given(name, overrides)
 
 
 def _given(
-    config: ConfigDict | PathLike, overrides: Overrides | None = None, weights: Any = None
+    config: ConfigDict | PathLike,
+    overrides: Overrides | None = None,
+    weights: Path | None = None,
+    begun: Mapping[str, Any] | None = None,
 ) -> ConfigDict:
-    """`weights` are those that it is for, which may tell how to read a cfg."""
+    """The `weights` that it is for, or the fields of a run that has `begun`, tell a cfg's fork."""
+    overrides = overrides or {}
     if not isinstance(config, str | os.PathLike):
-        return override(config, overrides or {})
+        return override(config, overrides)
     if not _is_cfg(config):
         return config_files.load_config(config, overrides)
-    file, variant = config_files.file_and_variant(config)
     tune_process()  # A cfg is scaled to the devices, and counting them starts JAX.
-    path = Path(str(weights)).expanduser() if weights else None
-    return read_config(Path(file).expanduser(), variant, overrides or {}, path)
+    file, fork = config_files.file_and_variant(config)
+    if begun and begun["model"]["name"] == "yolo":
+        fork = fork or begun["model"]["fork"]
+        overrides = {"train.gpus": begun["train"]["gpus"], **overrides}
+    weights = weights or foreign.file_of(str(overrides.get("init.checkpoint", "")))
+    return read_config(
+        Path(file).expanduser(), overrides.get("model.fork", fork), overrides, weights
+    )
 
 
 def _is_cfg(config: PathLike) -> bool:
@@ -53,12 +62,17 @@ def _is_cfg(config: PathLike) -> bool:
     return file.suffix.lower() == ".cfg" and not file.is_dir()
 
 
-def train(config: ConfigDict | PathLike, workdir: PathLike) -> Model:
+def train(
+    config: ConfigDict | PathLike, workdir: PathLike, *, overrides: Overrides | None = None
+) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
     tune_process()
-    config = _given(config)
-    foreign.prepare_training(config)
-    loop.train(config, Workdir(workdir), _initial_weights)
+    folder = Workdir(workdir)
+    folder.check_usable()
+    begun = folder.read_config() if saved_steps(folder) else None
+    config = _given(config, overrides, begun=begun)
+    foreign.prepare_training(config, begun["train"].get("seen", 0) if begun else None)
+    loop.train(config, folder, _initial_weights)
     return load(workdir, config=config)
 
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import runpy
 import sys
+import textwrap
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -108,10 +109,19 @@ def _replace(old: Any, keys: list[str], value: Any, place: str) -> Any:
             raise UserError(f"{place} needs a number.")
         return old if isinstance(old, dict) and old.get("name", old) == value else value
     key, *rest = keys
-    if isinstance(old, tuple) and key.isdecimal() and (i := int(key)) < len(old):
+    if (
+        isinstance(old, tuple)
+        and key.removeprefix("-").isdecimal()
+        and -len(old) <= int(key) < len(old)
+    ):
+        i = int(key) % len(old)
         return (*old[:i], _replace(old[i], rest, value, f"{place}.{key}"), *old[i + 1 :])
     if not isinstance(old, dict) or key not in old:
-        hint = suggest(key, old) if isinstance(old, dict) else f"It is {old!r}."
+        hint = (
+            suggest(key, old)
+            if isinstance(old, dict)
+            else f"It is {textwrap.shorten(repr(old), 200)}."
+        )
         raise UserError(f"{place}: there is no field '{key}'. {hint}")
     return old | {key: _replace(old[key], rest, value, f"{place}.{key}")}
 

@@ -188,6 +188,15 @@ class Model:
                     results[i] = placement.restore(found.take(row))
         return [results[i] for i in range(len(images))]
 
+    def for_scoring(self, dataset: Dataset, title: str = "The dataset") -> Dataset:
+        """With this model's classes. Proposals are to find the objects of any other class too."""
+        names = self.config.data.class_names
+        if self.protocols == ("proposals",):
+            dataset = dataset.with_classes(
+                names, dict.fromkeys({*dataset.class_names} - {*names}, names[0])
+            )
+        return dataset.for_scoring(names, title)
+
     def evaluate(
         self, dataset: Dataset, each: Callable[[int, Instances], None] | None = None
     ) -> Evaluation:
@@ -199,7 +208,7 @@ class Model:
         if not isinstance(dataset, Dataset):
             raise UserError("evaluate takes a dataset: give it jaxdet.open_dataset(path, split).")
         class_names, settings = self.config.data.class_names, self.config.eval
-        dataset = dataset.for_scoring(class_names)
+        dataset = self.for_scoring(dataset)
         limit = settings.max_detections or detection_limit(dataset.most_objects())
         kept, totals, count = {}, collections.defaultdict[str, float](float), 0
         most = max(limit, *PROPOSAL_COUNTS) if "proposals" in self.protocols else limit

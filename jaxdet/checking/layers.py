@@ -17,7 +17,7 @@ class Clusters(NamedTuple):
 
     now: np.ndarray
     ious: dict[str, np.ndarray]  # For the anchors of `now`, and for those of `k-means`.
-    overrides: dict[str, tuple]  # Those that set the latter.
+    overrides: dict[str, str]  # Those that set the latter, in the form of a cfg's `anchors=`.
 
 
 def layers_of(config: ConfigDict, classes: int) -> list[Described]:
@@ -37,9 +37,11 @@ def cluster(boxes: np.ndarray, config: ConfigDict, layers: list[Described]) -> C
     own = {i: np.multiply(config.model.layers[i]["anchors"], unit) for i, unit in units.items()}
     by_count = {count: kmeans_anchors(sizes, count, rng) for count in {*map(len, own.values())}}
     for index, unit in units.items():
-        values = (by_count[len(own[index])] / unit).tolist()
-        pairs = tuple(tuple(float(f"{side:.3g}") for side in pair) for pair in values)
-        anchors[f"model.layers.{index}.anchors"] = pairs
+        sides = (by_count[len(own[index])] / unit).ravel()
+        digits = 2 if config.model.layers[index]["name"] == "region" else 0
+        anchors[f"model.layers.{index}.anchors"] = ",".join(
+            f"{max(x, 0.1**digits):.{digits}f}" for x in sides
+        )
     now, better = (np.concatenate([*shapes.values()]) for shapes in (own, by_count))
     ious = {"now": shape_ious(sizes, now).max(1), "k-means": shape_ious(sizes, better).max(1)}
     return Clusters(np.unique(now, axis=0), ious, anchors)

@@ -1,6 +1,7 @@
 """The commands. Results go to standard output, and all else to standard error."""
 
 import json
+import logging
 from argparse import Namespace
 from pathlib import Path
 
@@ -25,10 +26,12 @@ from jaxdet.runtime import cache_dir, tune_process
 from jaxdet.training.journal import read_scores
 from jaxdet.training.workdir import Workdir
 
+log = logging.getLogger(__name__)
+
 
 def train(flags: Namespace) -> None:
     overrides = flags.overrides | ({"init.names": flags.names} if flags.names else {})
-    model = api.train(load_config(flags.config, overrides), flags.workdir)
+    model = api.train(flags.config, flags.workdir, overrides=overrides)
     for split in model.config.data.eval_splits:
         if scores := read_scores(Workdir(flags.workdir), model.step, split):
             print_scores(scores, model, f"Step {model.step} on '{split}'")
@@ -39,6 +42,8 @@ def predict(flags: Namespace) -> None:
         raise UserError(f"--threshold is {flags.threshold}. Give a score from 0 to 1.")
     model, output = load_model(flags), Path(flags.output).expanduser()
     threshold = model.config.eval.threshold if flags.threshold is None else flags.threshold
+    if 0 < threshold < (least := model.config.model.get("nms", {}).get("score_threshold", 0)):
+        log.warning("NMS drops scores up to %g. Lower model.nms.score_threshold too.", least)
     images, detections = predict_files(model, Path(flags.input).expanduser(), output, threshold)
     if is_classifier(model.config.model):
         for row in json.loads((output / RESULTS).read_bytes()):

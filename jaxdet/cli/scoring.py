@@ -84,7 +84,7 @@ def _to_score(flags: Namespace, model: Model, only_detect: bool) -> tuple[str, D
         )
     if only_detect and not flags.json and not len(splits.split(split).objects):
         return split, splits.split(split).for_model(data.class_names)
-    dataset = splits.for_scoring(split, data.class_names)
+    dataset = model.for_scoring(splits.split(split), f"The split '{split}'")
     if not is_other:
         splits.warn_if_trained_on(split)
     elif stored and os.path.exists(stored["data"]["path"]):  # Another dataset may repeat that one.

@@ -1,5 +1,6 @@
 """Another system's file of weights, read by the rules that its config and its name call for."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ def file_of(checkpoint: str) -> Path | None:
     """The file that `init.checkpoint` names. None: it names a workdir, or nothing."""
     path = Path(checkpoint).expanduser()
     is_named_so = path.suffix.lower() in (*state_dicts.SUFFIXES, ".weights", ".backup")
+    is_named_so |= ".conv." in path.name
     return path if path.is_file() or (is_named_so and not path.is_dir()) else None
 
 
@@ -34,17 +36,21 @@ def _is_darknet(path: Path, config: ConfigDict) -> bool:
     return is_yolo
 
 
-def prepare_training(config: ConfigDict) -> None:
-    """Check the fields about such a file, and apply its image counter if that is to be kept."""
+def prepare_training(config: ConfigDict, seen: int | None = None) -> None:
+    """Check the fields about such a file, and apply its image counter if that is to be kept.
+
+    `seen` is the counter that a run has begun with, and which then needs the file no more.
+    """
     init, path = config.init, file_of(config.init.checkpoint)
     if init.names and not path and not init.classes:  # A cfg finds its names, needed or not.
         raise UserError("--names is for a file of weights in init.checkpoint. Leave it out.")
     if init.keep_counter and not config.train.seen:
-        if not path or not _is_darknet(path, config):
-            raise UserError("init.keep_counter is for Darknet's weights in init.checkpoint.")
-        training.continue_from(config, darknet.Header.of(path).seen)
-    for remark in training.remarks(config):
-        log.warning("%s", remark)
+        if seen is None:
+            if not path or not _is_darknet(path, config):
+                raise UserError("init.keep_counter is for Darknet's weights in init.checkpoint.")
+            seen = darknet.Header.of(path).seen
+        training.continue_from(config, seen)
+    training.remark_on(config)
 
 
 def initial_weights(path: Path, config: ConfigDict) -> Weights:
@@ -65,7 +71,8 @@ def initial_weights(path: Path, config: ConfigDict) -> Weights:
 def whole_weights(paths: Sequence[Path], config: ConfigDict) -> Weights:
     """The mean of files that each hold a whole model. The config takes the first one's classes."""
     config.data.size = config.data.size or (config.data.max_side,) * 2
-    first, *others = (_whole(path, config) for path in paths)
+    others = [_whole(path, copy.deepcopy(config)) for path in paths[1:]]
+    first = _whole(paths[0], config)
     for other in others:
         if shapes(other.variables) != shapes(first.variables):
             raise UserError(f"{other.origin} and {first.origin} are not weights of one network.")
@@ -78,7 +85,7 @@ def _whole(path: Path, config: ConfigDict) -> Weights:
     if _is_darknet(path, config):
         weights, header = darknet.read_weights(path, config, whole=True)
         config.data.class_names = weights.class_names
-        config.model.header = config.model.header or tuple(header)
+        config.model.header = tuple(header)
         return weights
     weights = torchvision.read_weights(path, config, config.init.names)
     config.data.class_names = weights.class_names or ("object",)  # Its class layer is missing.

@@ -36,7 +36,6 @@ def train(
 
     `read_weights` opens `init.checkpoint`, which only a run at step 0 needs.
     """
-    workdir.check_usable()
     splits = Splits(config)
     dataset = splits.for_training()
     scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}

@@ -45,7 +45,7 @@ def load_config(name, overrides):
     """A config that trains at several sizes does so at this size too."""
     config = jaxdet.load_config(name, overrides)
     if config.data.multiscale.factors:
-        config.data.multiscale.factors = (1.5, 1.5)  # Until it ends, at `data.size`.
+        config.data.multiscale.factors = (1, 1.5)
     return config
 
 

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from jaxdet.data.augment.context import Context
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import GREY, crop, resize
-from jaxdet.parts import Fraction, Positive
+from jaxdet.parts import Fraction, NonNegative, Positive
 
 Jitter = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
@@ -58,8 +58,8 @@ def distort(
     rng: Generator,
     *,
     hue: Fraction = 0.1,
-    saturation: Positive = 1.5,
-    exposure: Positive = 1.5,
+    saturation: NonNegative = 1.5,
+    exposure: NonNegative = 1.5,
 ) -> Example:
     """Turn the hue by a share of the circle; multiply or divide the others by up to so much."""
     factors = (1 + rng.random(2) * (saturation - 1, exposure - 1)) ** rng.choice([-1, 1], 2)

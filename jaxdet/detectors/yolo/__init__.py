@@ -45,7 +45,8 @@ class ModelSettings(Settings):
     top_k: Count = 5  # A classifier's answers.
     held: tuple[Natural, Natural] = (0, 0)  # So many layers get no gradient for so many steps.
     fork: Fork = "alexeyab"  # Whose files it reads and writes.
-    header: tuple[int, ...] = ()  # The version and image counter of the file that it was read from.
+    # The version and the image counter of the file that it was read from.
+    header: tuple[Natural, Natural, Natural, Natural] | tuple[()] = ()
 
 
 class Outputs(struct.PyTreeNode):

@@ -47,7 +47,9 @@ class Yolo(Head):
     def check(self, shape: tuple[int, ...], classes: int) -> None:
         super().check(shape, classes)
         if self.own.max() >= len(self.anchors):
-            raise UserError(f"its mask has {self.own.max()}, but its anchors count from 0.")
+            raise UserError(
+                f"its mask has {self.own.max()}, but its anchors are 0 to {len(self.anchors) - 1}."
+            )
 
     def _shapes(self, size: Size) -> np.ndarray:
         return np.array(self.anchors, np.float32) / size[::-1]

@@ -17,7 +17,7 @@ from jaxdet import ops
 from jaxdet.errors import UserError
 from jaxdet.ops.boxes import centers_and_sizes
 from jaxdet.ops.matching import best_pairs
-from jaxdet.parts import Positive
+from jaxdet.parts import Positive, as_tuple
 from jaxdet.structs import Instances, Scalars, Tensor
 
 Size = tuple[int, int]
@@ -28,9 +28,10 @@ _MAX_LOG_SIZE = 16  # A wild code must still give a finite area.
 
 def _paired(values: Any) -> Any:
     """From pairs, or from a cfg's one list."""
-    if isinstance(values, tuple | list) and all(isinstance(x, int | float) for x in values):
-        return [values[i : i + 2] for i in range(0, len(values), 2)]
-    return values
+    items = [as_tuple(item) for item in as_tuple(values)]
+    if any(len(item) != 1 for item in items):
+        return values
+    return [[side for (side,) in items[i : i + 2]] for i in range(0, len(items), 2)]
 
 
 Anchors = Annotated[

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast, get_args
@@ -27,6 +28,8 @@ _ITS_KEYS = {
     *("max_delta", "nms_kind", "beta_nms", "resize", "[route] groups"),
     *("activation=mish", "activation=swish", "activation=relu6", "policy=sgdr"),
 }
+# From a field of a config to the key that sets it, where the two differ.
+_KEYS = dict(kind="policy", amount="jitter", weight_decay="decay", square_decay="B2", epsilon="eps")
 
 
 def _choose_fork(sections: Sequence[Section], weights: Path | None) -> tuple[Fork, str]:
@@ -45,7 +48,7 @@ def read_config(path: Path, variant: str, overrides: Overrides, weights: Path | 
     net, sections = read_sections(path)
     if variant not in ("", *get_args(Fork)):
         raise UserError(f"{path}: there is no fork '{variant}'. {suggest(variant, get_args(Fork))}")
-    chosen = (cast(Fork, variant), "as asked") if variant else None
+    chosen = (cast(Fork, variant), "as the flags or the workdir say") if variant else None
     fork, reason = chosen or _choose_fork([net, *sections], weights)
     if sections[-1].name == "cost" and len(sections) > 1:  # An old classifier's loss.
         sections.pop()
@@ -67,7 +70,10 @@ def read_config(path: Path, variant: str, overrides: Overrides, weights: Path | 
         section = sections[error.index]
         raise section.fault("", f"[{section.name}]: {error.cause}") from error
     except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+        field = re.split("[ :]", str(error))[0].rpartition(".")[2]
+        key = _KEYS.get(field, field)
+        section = next((s for s in (net, *sections[::-1]) if key in s.entries), net)
+        raise section.fault(key, f"{key}: {error}") from error
     config.init.classes = early.init.classes or config.init.classes or math.prod(last.output)
     config = override(config, overrides)
     config.init.names = config.init.names or names.beside(path, config)
@@ -110,7 +116,7 @@ def _read_inference(config: ConfigDict, net: Section, sections: Sequence[Section
 
 
 def _tell(path: Path, config: ConfigDict, reason: str) -> None:
-    model, style, train = config.model, config.model.style, config.train
+    model, style = config.model, config.model.style
     norm = f"sqrt(variance + {style.norm_epsilon:g})"
     if style.norm_outer_epsilon:
         norm = f"sqrt(variance) + {style.norm_outer_epsilon:g}"
@@ -120,8 +126,3 @@ def _tell(path: Path, config: ConfigDict, reason: str) -> None:
         f"Reading {path.name} as {TITLES[model.fork]} does, {reason}: {config.data.resize}; batch "
         f"norm by {norm}; NMS by {nms}. For the other fork, give {path.name}:{other}."
     )
-    if train.gpus > 1:
-        log.info(
-            f"For {train.gpus} devices, the batch and the rate are {train.gpus} times the cfg's, "
-            "and a step counts as so many iterations. --config.train.gpus=1 leaves them as written."
-        )

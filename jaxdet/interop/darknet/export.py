@@ -18,6 +18,7 @@ from jaxdet.inference import Model
 from jaxdet.interop.darknet import weights
 from jaxdet.interop.darknet.layers import RENAMED, WIDTHS, defaults_of
 from jaxdet.interop.darknet.weights import Header, variable
+from jaxdet.nets.freezing import matches
 from jaxdet.structs import Tensor
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def _cfg(config: ConfigDict, described: list[Described], stem: str) -> Iterable[
     if model.fork == "alexeyab":
         net["letter_box"] = config.data.resize == "letterbox"  # This key also marks the fork.
     yield from _section("net", net)
-    for layer, shapes in zip(model.layers, described, strict=True):
+    for index, (layer, shapes) in enumerate(zip(model.layers, described, strict=True)):
         name, defaults = layer["name"], defaults_of(layer["name"])
         keys = {key: x for key, x in layer.items() if x != defaults[key] or key in _ALWAYS}
         if name in WIDTHS:
@@ -112,7 +113,7 @@ def _cfg(config: ConfigDict, described: list[Described], stem: str) -> Iterable[
         if name in HEADS:
             keys |= of_heads | _head_keys(config, layer, stem)
         keys = {RENAMED.get(k, k): x for k, x in keys.items() if k not in ("rule", "hier_thresh")}
-        yield from _section(name, keys)
+        yield from _section(name, keys | _rate_keys(config, index, shapes))
 
 
 def _head_keys(config: ConfigDict, layer: Mapping[str, Any], stem: str) -> dict[str, Any]:
@@ -129,6 +130,16 @@ def _head_keys(config: ConfigDict, layer: Mapping[str, Any], stem: str) -> dict[
         if power := config.model.distance_power:
             keys |= dict(nms_kind="greedynms" if power == 0.6 else "diounms", beta_nms=power)
     return keys
+
+
+def _rate_keys(config: ConfigDict, index: int, layer: Described) -> dict[str, Any]:
+    """How fast a layer learns. Its kernel's rate stands for all its arrays, and is 0 if frozen."""
+    if index + 1 == config.model.held[0] and config.model.held[1] > 1:
+        return dict(stopbackward=config.model.held[1] * config.train.gpus)
+    paths = [tuple(name.split("/")[1:]) for name in layer.arrays if name.endswith("kernel")]
+    rules = [*((pattern, 0) for pattern in config.train.freeze), *config.optimizer.multipliers]
+    factor = next((x for pattern, x in rules for path in paths if matches(pattern, path)), 1)
+    return {} if factor == 1 else dict(learning_rate=factor)
 
 
 def _training_keys(config: ConfigDict) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -158,4 +169,6 @@ def _training_keys(config: ConfigDict) -> tuple[dict[str, Any], dict[str, Any]]:
     heads = dict(jitter=jitter.get("amount", 0.2))
     heads |= dict(resize=jitter["resize"]) if jitter.get("resize", 1) != 1 else {}
     multiscale = config.data.multiscale
-    return net, heads | dict(random=bool(multiscale.sides or multiscale.factors))
+    widest = max((max(factor, 1 / factor) for factor in multiscale.factors), default=0)
+    is_usual = multiscale.sides or round(widest, 6) == 1.4
+    return net, heads | dict(random=1 if is_usual else round(widest, 6) * (widest > 1))

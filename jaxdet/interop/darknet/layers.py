@@ -127,10 +127,11 @@ def stated_classes(sections: Sequence[Section], layers: Sequence[Layer]) -> int:
     for index, head in heads_of(layers).items():
         section, before = sections[index], layers[index - 1]
         own = section.number("classes", 1 if section.name == "detection" else 20)
-        expected = len(layers[index].get("tree", ())) or classes or max(own, 1)
-        if own != expected:
+        if own < 1:
+            raise section.fault("classes", f"classes is {own}. Give 1 or more.")
+        if own != (expected := len(layers[index].get("tree", ())) or classes or own):
             raise section.fault(
-                "classes", f"classes is {own}, but must be {expected}, as elsewhere."
+                "classes", f"classes is {own}, but its tree or an earlier head has {expected}."
             )
         classes, key = own, WIDTHS.get(before["name"])
         if index and key and (key == "output") == (section.name == "detection"):

@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from jaxdet.conventions import respelt
 from jaxdet.data.files import Folder, names_in
 from jaxdet.data.formats.yolo_project import read_names
 from jaxdet.data.options import ReadOptions
@@ -24,36 +26,51 @@ def _counts(config: ConfigDict, classes: int) -> set[int]:
     return {classes, *(len(layer.get("map", ())) for layer in config.model.layers)} - {0}
 
 
+def _lists(files: Iterable[Path], counts: Container[int]) -> dict[tuple[str, ...], Path]:
+    lists = {}
+    for path in files:
+        with contextlib.suppress(UserError):  # It is not there, or is some other project's.
+            if len(names := _read(path)) in counts:
+                lists[names] = path
+    return lists
+
+
 def beside(cfg: Path, config: ConfigDict) -> str:
     """The nearest file with as many names as the cfg has classes, unless another contradicts it."""
     home, given = cfg.absolute().parent, Path(config.data.path).expanduser().absolute()
+    classes, counts = config.init.classes, _counts(config, config.init.classes)
     folders = home, home / "data", home.parent / "data"
-    near = [folder / name for folder in folders for name in sorted(names_in(folder))]
-    for files in (
-        [given] if given.suffix == ".data" else [],
-        [home / f"{cfg.stem}.data"],
-        [home / f"{cfg.stem}.names"],
-        [path for path in near if path.suffix == ".data"],
-        [path for path in near if path.suffix == ".names" and path.parent == home],
-    ):
-        lists = {}
-        for path in files:
-            with contextlib.suppress(UserError):  # It is some other project's.
-                if len(names := _read(path)) == config.init.classes:
-                    lists[names] = path
-        if lists:
-            return str(lists.popitem()[1]) if len(lists) == 1 else ""
-    return ""
+    files = [folder / name for folder in folders for name in sorted(names_in(folder))]
+    own = [home / f"{cfg.stem}{suffix}" for suffix in (".data", ".names")]
+    if lists := _lists(own, counts):
+        return str(next(iter(lists.values())))
+    near = _lists((path for path in files if path.suffix == ".data"), [classes])
+    near = near or _lists(
+        (p for p in files if p.suffix == ".names" and p.parent == home), [classes]
+    )
+    for names in _lists([given] if given.suffix == ".data" else [], counts):
+        for other, path in near.items():
+            spellings = respelt(other, names)
+            spelt = tuple(spellings.get(name, name) for name in other)
+            if spelt != names and set(spelt) == set(names):
+                log.warning(
+                    "%s and %s have the same classes in two orders. The weights are taken to have "
+                    "the first's; else give --names.", path, given,
+                )  # fmt: skip
+                return str(path)
+        return str(given)
+    return str(*near.values()) if len(near) == 1 else ""
 
 
 def class_names(config: ConfigDict, classes: int) -> tuple[str, ...]:
     """Those of weights that have so many classes."""
     if config.init.names:
         names = _read(path := names_file(config.init.names))
-        if len(names) not in _counts(config, classes):
+        if len(names) not in (counts := _counts(config, classes)):
+            mapped = "".join(f", and the cfg's map {count}" for count in counts - {classes})
             raise UserError(
-                f"--names: {path} has {len(names)} names, but the weights have {classes} classes. "
-                "Give one name a line, in the order of their labels."
+                f"--names: {path} has {len(names)} names, but the weights have {classes} classes"
+                f"{mapped}. Give one name a line, in the order of their labels."
             )
         log.info("Class names are from %s.", path)
         return distinct(names)

@@ -60,11 +60,8 @@ class Section:
     def number(self, key: str, default: Number) -> Number:
         values = self.numbers(key, type(default))
         if key in self.entries and len(values) != 1:
-            raise self.fault(
-                key,
-                f"{key} is '{self.text(key)[:40]}', where jaxdet takes one number. "
-                "Write a fraction with a point.",
-            )
+            cause = f"{key} is '{self.text(key)[:40]}', where jaxdet takes one number."
+            raise self.fault(key, cause + " Write a fraction with a point." * (len(values) == 2))
         return values[0] if values else default
 
 

@@ -89,7 +89,7 @@ def _augmentations(config: ConfigDict, net: Section, last: Section) -> tuple[dic
     if config.model.fork == "pjreddie" and last.name != "detection":
         jitter = dict(name="jitter", amount=amount)
     colours = {key: net.number(key, 1.0) for key in ("saturation", "exposure")}
-    hue, angle = net.number("hue", 0.0), net.number("angle", 0.0)
+    hue, angle = abs(net.number("hue", 0.0)), net.number("angle", 0.0)
     steps: list[tuple[Any, dict[str, Any]]] = [
         (angle, dict(name="rotate", degrees=min(abs(angle), 180), probability=1)),
         (True, jitter),
@@ -113,16 +113,20 @@ def continue_from(config: ConfigDict, seen: int) -> None:
         log.info("Going on from iteration %d, for %d steps.", done * train.gpus, train.steps)
 
 
-def remarks(config: ConfigDict) -> list[str]:
-    """What a cfg often holds that would waste a run."""
-    train, policy, lines = config.train, config.optimizer.policy, list[str]()
+def remark_on(config: ConfigDict) -> None:
+    """Tell of the scaling to devices, and of what a cfg often holds that would waste a run."""
+    train, policy = config.train, config.optimizer.policy
+    if train.gpus > 1:
+        log.info(
+            f"For {train.gpus} devices, the batch and the rate are {train.gpus} times the cfg's, "
+            "and a step counts as so many iterations. --config.train.gpus=1 leaves them as written."
+        )
     if config.optimizer.schedule != "darknet":
-        return lines
+        return
     if train.batch_size == train.gpus:
-        lines.append("The batch is 1, as in a cfg that is set for testing. Raise train.batch_size.")
+        log.warning("The batch is 1, as in a cfg that is set for testing. Raise train.batch_size.")
     if not train.seen and 0 < train.steps * train.gpus <= policy.burn_in:
-        lines.append(
+        log.warning(
             f"The run ends within its burn-in of {policy.burn_in}, at a rate near 0. "
             "Lower optimizer.policy.burn_in."
         )
-    return lines

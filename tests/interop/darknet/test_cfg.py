@@ -68,6 +68,9 @@ def test_of_a_key_given_twice_the_first_counts(tmp_path, caplog):
         ("activation=leaky", "activation=laeky", "activation is 'laeky'"),
         ("learning_rate=0.01", "learning_rate=0,01", "with a point"),
         ("anchors=20,24,40,40", "anchors=20,24 40,40", "3 numbers, but num=2 needs 4"),
+        ("policy=steps", "policy=cosine", "policy.kind is 'cosine'"),
+        ("num=2", "jitter=1.5\nnum=2", "jitter: .* less than 1"),
+        ("classes=2", "classes=0", "Give 1 or more"),
         ("steps=30", "steps=30,40", "one of scales= for each"),
         ("[maxpool]", "[route]\nlayers=7\n[maxpool]", "layer 7, which is not an earlier one"),
         ("[maxpool]", "[shortcut]\n[maxpool]", "needs from="),
@@ -87,12 +90,11 @@ def test_a_fault_is_named_with_its_line(old, new, message, tmp_path):
         ("[metadata]\nname=x\n[options]", "no Darknet cfg"),
         ("<html>", r"starts with \[net\]"),
         (changed("width=64", ""), "needs its width"),
-        (changed("policy=steps", "policy=cosine"), "policy.kind is 'cosine'"),
         ("# größer".encode("cp1252"), "Save it as UTF-8"),
         (CFG + "[avgpool]\n" * 1000, "up to 1000 layers"),
         (CFG + " " * 2**22, "over 4 MiB"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_file_that_is_no_cfg(text, message, tmp_path):
     with pytest.raises(UserError, match=message):
@@ -120,6 +122,7 @@ def test_the_fork_is_chosen_from_the_files_and_can_be_overridden(tmp_path, caplo
     assert rules() == original
     assert "as pjreddie's Darknet does" in caplog.text
     assert rules(CFG, ":alexeyab") == other
+    assert rules(model__fork="alexeyab") == other
     assert rules(changed("leaky", "mish")) == other
     for revision, expected in (0, original), (5, other):
         weights = write_weights(tmp_path / "a.weights", (0, 2, revision))

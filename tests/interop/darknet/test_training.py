@@ -66,11 +66,12 @@ def test_the_counter_is_kept_only_if_asked_and_within_the_schedule(
 
 
 def test_train_on_and_take_the_weights_back(cfg, blocks, tmp_path):
-    weights = write_weights(tmp_path / "a.weights", seen=8 * 27)
+    weights = write_weights(tmp_path / "a.weights", (0, 2, 5), seen=8 * 27)
     command = f"--config={cfg}", f"--workdir={tmp_path}/run", f"--config.data.path={blocks}"
     command += f"--config.init.checkpoint={weights}", "--config.init.keep_counter"
     command += "--config.train.log_every=1", "--config.train.checkpoint_every=12"
     assert run(*command)[0] == 0
+    weights.unlink()  # Its fork and its counter are the run's own now.
     assert "has finished, at step 13" in run(*command)[2]
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert [row["train/learning_rate"] for row in rows[:3]] == pytest.approx([0.01, 0.01, 0.001])
@@ -80,7 +81,7 @@ def test_train_on_and_take_the_weights_back(cfg, blocks, tmp_path):
 
     back = tmp_path / "out/b.weights"
     assert run("export", command[1], "--format=darknet", f"--output={back}")[0] == 0
-    assert Header.of(back) == (0, 2, 0, 8 * 40)
+    assert Header.of(back) == (0, 2, 5, 8 * 40)
     ours, theirs = (
         jaxdet.load(tmp_path / "run"),
         jaxdet.load(back.with_suffix(".cfg"), weights=back),

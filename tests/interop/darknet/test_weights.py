@@ -89,7 +89,7 @@ def test_weights_of_the_wrong_kind_and_a_cfg_with_none(cfg, tmp_path):
 
 
 def test_a_python_config_takes_its_classes_from_the_size(cfg, tmp_path):
-    config = jaxdet.load_config(cfg, {"init.classes": 0})
+    config = jaxdet.load_config(cfg)
     config.init.classes = 0
     path = write_weights(tmp_path / "a.weights", count=FLOATS + 3 * 2 * 9)
     assert jaxdet.load(config, weights=path).class_names == tuple("01234")
@@ -109,6 +109,13 @@ def test_class_names(cfg, tmp_path, caplog):
     other = write(tmp_path / "cfg/other.data", "classes=2\nnames=other.names")
     assert names() == ("0", "1")  # Two projects fit, so neither is taken.
     assert names(overrides={"data.path": str(other)}) == names(names=other) == ("c 0", "c 1")
+    other.unlink()
+    turned = write(tmp_path / "far/turned.data", "classes=2\nnames=turned.names")
+    write(tmp_path / "far/turned.names", "大 b\ngrößer")
+    assert names(overrides={"data.path": str(turned)}) == ("größer", "大 b")
+    assert "in two orders" in caplog.text
+    write(cfg.with_suffix(".names"), "x\ny")
+    assert names(overrides={"data.path": str(turned)}) == ("x", "y")
     with pytest.raises(UserError, match="has 1 names, but the weights have 2"):
         names(names=write(tmp_path / "one.txt", "a"))
 
@@ -139,6 +146,25 @@ def test_folding_batch_norm_keeps_the_outputs(path, tmp_path):
     images = 255 * arrays["input"].transpose(0, 2, 3, 1)
     ours = jax.jit(network.apply, static_argnums=2)(model.variables, images, False)[-1]
     assert_agrees(ours.transpose(0, 3, 1, 2).reshape(arrays["output"].shape), arrays["output"])
+
+
+def test_the_written_cfg_trains_as_the_read_one(tmp_path):
+    text = (
+        CFG.replace("filters=14", "filters=14\nlearning_rate=3")
+        + "mask=0,1\nrandom=1.5\nresize=1.2"
+    )
+    cfg = write(tmp_path / "a.cfg", text.replace("[maxpool]", "[maxpool]\nstopbackward=800"))
+    export(cfg, write_weights(tmp_path / "a.weights"), tmp_path / "out")
+    assert jaxdet.load_config(
+        tmp_path / "out/model.cfg", {"init.names": "x"}
+    ) == jaxdet.load_config(cfg, {"init.names": "x"})
+
+
+def test_proposal_recall_counts_objects_of_any_class(cfg, blocks, tmp_path):
+    weights, only = write_weights(tmp_path / "a.weights"), {"model.proposals_only": True}
+    model, data = jaxdet.load(cfg, weights=weights, overrides=only), jaxdet.open_dataset(blocks)
+    assert len(model.for_scoring(data).objects) == len(data.objects)
+    assert "proposals/AR100" in model.evaluate(data).scores
 
 
 def test_export_replaces_none_of_the_users_files(cfg, tmp_path):
