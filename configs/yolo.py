@@ -76,7 +76,7 @@ def small(config: ConfigDict) -> None:
         dict(name="color_jitter"),
     )
     config.data.multiscale.update(factors=(0.92, 1.08), final_share=0.2)
-    config.train.ema = 0.99
+    config.train.update(min_steps=800, ema=0.99)
     config.optimizer.update(name="muon", learning_rate=0.02, weight_decay=0.02)
 
 
