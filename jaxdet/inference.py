@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -127,11 +128,12 @@ class Model:
         if not self._prepare:
             return self.variables
         arrays, (known, _) = jax.tree.leaves(self.variables), self._prepared
-        pairs = itertools.zip_longest(arrays, known)
-        # NumPy's arrays may have been changed in place.
-        if not known or any(a is not b or isinstance(a, np.ndarray) for a, b in pairs):
-            prepared = self._prepare(self.config, self.variables)
-            self._prepared = arrays, jax.device_put(prepared, devices.replicated())
+        if not known or len(arrays) != len(known) or not all(map(operator.is_, arrays, known)):
+            prepared = jax.device_put(
+                self._prepare(self.config, self.variables), devices.replicated()
+            )
+            # NumPy's arrays can change in place, so they are never known.
+            self._prepared = [x for x in arrays if isinstance(x, jax.Array)], prepared
         return self._prepared[1]
 
     def max_detections(self, objects: int = 0) -> int:

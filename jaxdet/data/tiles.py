@@ -32,7 +32,8 @@ def tile_size(data: ConfigDict) -> int:
 
 def _along(length: int, tile: int) -> list[tuple[int, int, float, float]]:
     """Each tile's start and length, and the two ends of its core."""
-    tile = min(tile or length, length)
+    if not 0 < tile < length:
+        return [(0, length, -math.inf, math.inf)]
     count = 1 + math.ceil((length - tile) / (tile * (1 - _OVERLAP)))
     starts = np.linspace(0, length - tile, count).round().astype(int).tolist()
     borders = [-math.inf, *((a + b + tile) / 2 for a, b in itertools.pairwise(starts)), math.inf]

@@ -19,6 +19,7 @@ Image = Float[Array, "b h w c"]
 Padding = Literal["symmetric", "same", "valid"]
 
 _MIN_WIDTH = 8  # On a thinner input, a dense convolution gains nothing from matrix products.
+_RUN = 4  # Pixels of such an input that are taken together.
 _MAX_ELEMENTS = 2**24  # The copies that those need are made of so much of a batch at a time.
 
 
@@ -194,7 +195,23 @@ def _canonical_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> t
 
 @_with_gradient(_canonical_gradient)
 def _canonical_conv(x: Image, kernel: Array, window: Window) -> Image:
-    return plain_conv(x, kernel, window)
+    """For a stem, whose few channels fill no vector. A 3x3 one is a product over runs of pixels."""
+    if (window.size, window.dilation) != (3, 1) or window.stride > 2:
+        return plain_conv(x, kernel, window)
+    (b, _, w, c), stride, (rows, (left, right)) = x.shape, window.stride, window.pads(x)
+    width, count = (w + left + right - 3) // stride + 1, _RUN // stride
+    runs, span = -(-width // count), _RUN - stride + 3
+    margins = [(0, 0), rows, (c * left, c * (_RUN * (runs + 1) - w - left))]
+    x = jnp.pad(x.reshape(b, -1, w * c), margins).reshape(b, -1, runs + 1, _RUN * c)
+    # A run's outputs see the run itself, and the start of the next.
+    taps = jnp.concatenate(
+        [p for r in window.slide(x, 1) for p in (r[:, :, :-1], r[:, :, 1:, : (span - _RUN) * c])],
+        -1,
+    )
+    shifts = [[(0, 0), (i, span - 3 - i), (0, 0), (0, 0)] for i in range(0, _RUN, stride)]
+    weights = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], -1)
+    y = taps.reshape(-1, 3 * span * c) @ weights.reshape(3 * span * c, -1)
+    return y.reshape(b, taps.shape[1], runs * count, -1)[:, :, :width]
 
 
 def plain_normalize(

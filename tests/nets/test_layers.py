@@ -27,6 +27,8 @@ CASES = [
     ("_canonical_conv", Window(7, 2), 3, 1),
     ("_canonical_conv", Window(3, 2, padding="same"), 3, 1),
     ("_canonical_conv", Window(3, dilation=2), 3, 1),
+    ("_canonical_conv", Window(3), 3, 1),
+    ("_canonical_conv", Window(3, 2, padding="valid"), 1, 1),
     (None, Window(3), 6, 2),
 ]
 
