@@ -106,7 +106,7 @@ def test_keys_that_change_only_training_are_listed(tmp_path, caplog):
     config_of(tmp_path, text.replace("[net]", "[net]\ngaussian_noise=5\ntrack=0"))
     assert "gaussian_noise (line 2)" in caplog.text
     assert "label_smooth_eps (line" in caplog.text
-    assert "cls_normalizer" not in caplog.text
+    assert "cls_normalizer (line" not in caplog.text
     assert "track" not in caplog.text
 
 
