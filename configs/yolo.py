@@ -89,7 +89,7 @@ def _darknet(config: ConfigDict, side: int, jitter: float, subdivisions: int) ->
     config.data.multiscale.update(sides=(320, 608), final="largest", final_steps=200)
     config.train.update(steps=500_200, batch_size=64, accumulate=subdivisions)
     config.optimizer.update(name="sgd", learning_rate=1e-3, weight_decay=5e-4, clip_norm=0)
-    config.optimizer.update(schedule="steps", drops=(0.8, 0.9), warmup=0.002)
+    config.optimizer.update(schedule="steps", drops=(0.8, 0.9))
     config.eval.threshold = 0.5
 
 

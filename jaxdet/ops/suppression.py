@@ -94,6 +94,8 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
 class _Picking(NamedTuple):
     scores: Float[Array, "c n"]  # -inf once picked or suppressed.
     top: Float[Array, "c"]  # Each class's highest remaining score.
+    # Those of the class whose turn it is. Read within that turn, they would make XLA copy `scores`.
+    row: Float[Array, "n"]
     picked: Int[Array, "c"]
     total: Int[Array, ""]
     found: tuple[Array, Array, Array]  # Anchors, classes and scores.
@@ -143,7 +145,7 @@ def multiclass_nms(
 
     def pick(state: _Picking) -> _Picking:
         label = state.top.argmax()
-        row, rivals = state.scores[label], boxes if boxes.ndim == 2 else boxes[:, label]
+        row, rivals = state.row, boxes if boxes.ndim == 2 else boxes[:, label]
         index = row.argmax()
         real = row[index] > -jnp.inf
         if window is not None:
@@ -166,10 +168,11 @@ def multiclass_nms(
         if max_per_class and not class_agnostic:
             gone |= picked[label] >= max_per_class
         row = jnp.where(gone | (jnp.arange(len(row)) == index), -jnp.inf, row)
-        top = state.top.at[label].set(row.max())
+        top, rest = state.top.at[label].set(row.max()), state.scores.at[label].set(row)
         return _Picking(
-            state.scores.at[label].set(row),
+            rest,
             top,
+            rest[top.argmax()],
             picked,
             state.total + real,
             (index_out, label_out, score_out),
@@ -177,9 +180,8 @@ def multiclass_nms(
 
     by_class, blank = candidates(scores).T, jnp.zeros(max_detections, jnp.int32)
     picked = jnp.zeros(len(by_class), jnp.int32)
-    start = _Picking(
-        by_class, by_class.max(1), picked, jnp.int32(0), (blank, blank, blank.astype(jnp.float32))
-    )
+    top, nothing = by_class.max(1), (blank, blank, blank.astype(jnp.float32))
+    start = _Picking(by_class, top, by_class[top.argmax()], picked, jnp.int32(0), nothing)
     end = lax.while_loop(unfinished, pick, start)
     index, labels, best = end.found
     valid = jnp.arange(max_detections) < end.total

@@ -29,16 +29,16 @@ class Tree:
             steps.append(above)
         self.lineage = np.stack(steps, 1)  # A node and its ancestors, then -1.
 
+    def _by_group(self, reduce: Callable, x: PerNode) -> Array:
+        return reduce(x.T, self.group, self.group[-1] + 1, indices_are_sorted=True).T
+
     def softmax(self, logits: PerNode) -> PerNode:
         """Each node's probability, given its parent."""
         if not self.group.any():
             return jax.nn.softmax(logits)
 
-        def over_group(reduce: Callable, x: PerNode) -> PerNode:
-            return reduce(x.T, self.group, self.group[-1] + 1, True)[self.group].T
-
-        grown = jnp.exp(logits - over_group(jax.ops.segment_max, logits))
-        return grown / over_group(jax.ops.segment_sum, grown)
+        grown = jnp.exp(logits - self._by_group(jax.ops.segment_max, logits)[:, self.group])
+        return grown / self._by_group(jax.ops.segment_sum, grown)[:, self.group]
 
     def absolute(self, conditional: PerNode) -> PerNode:
         """The product from each node up to its root. Each turn doubles the steps that it spans."""
@@ -65,11 +65,14 @@ class Tree:
 
         As in Darknet, whose thresholds rest on it, the walk multiplies absolute probabilities.
         """
+        rows, count = np.arange(len(absolute)), len(self.parents)
+        tops = self._by_group(jax.ops.segment_max, absolute)
+        peaks = jnp.where(absolute == tops[:, self.group], np.arange(count), count)
+        bests = self._by_group(jax.ops.segment_min, peaks)
 
         def step(level: Array, walk: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             answer, group, sureness = walk
-            choices = jnp.where(self.group == group[:, None], absolute, -1)
-            best, sureness = choices.argmax(1), sureness * choices.max(1)
+            best, sureness = bests[rows, group], sureness * tops[rows, group]
             goes_on = (group >= 0) & (sureness > threshold)
             answer = jnp.where(goes_on | (level == 0), best, answer)
             return answer, jnp.where(goes_on, jnp.asarray(self.children)[best], -1), sureness
