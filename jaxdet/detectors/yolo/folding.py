@@ -3,7 +3,7 @@
 import jax
 from ml_collections import ConfigDict
 
-from jaxdet.detectors.yolo.network import scope
+from jaxdet.detectors.yolo.network import Section, scope
 from jaxdet.nets import winograd
 from jaxdet.nets.layers import Style
 from jaxdet.structs import Variables
@@ -13,16 +13,22 @@ _MIN_WIDTH = 32  # On a thinner input, Winograd's sums cost more than its produc
 
 def folded(model: ConfigDict, variables: Variables) -> Variables:
     """On the host: those of the same layers without `batch_normalize`, with the same outputs."""
-    style, variables = Style(**model.style), jax.device_get(variables)
-    params, stats = (
-        dict(variables.get(k, {}).get("layers", {})) for k in ("params", "batch_stats")
-    )
-    for name in (scope(i) for i, layer in enumerate(model.layers) if layer.get("batch_normalize")):
-        norm = params[name]["norm"] | stats.pop(name)["norm"]
-        factor = norm["scale"] * style.inverse_deviation(norm["var"])
-        kernel, bias = params[name]["kernel"] * factor, norm["bias"] - norm["mean"] * factor
-        params[name] = dict(kernel=kernel, bias=bias)
-    return {"params": {"layers": params}, "batch_stats": {"layers": stats}}
+    style, variables = Style(**model.style), jax.device_get(variables)  # A new tree.
+    params = variables["params"].get("layers", {})
+    for index, layer in enumerate(model.layers):
+        if layer["name"] in ("convolutional", "connected") and layer["batch_normalize"]:
+            own, stats = params[scope(index)], variables["batch_stats"]["layers"].pop(scope(index))
+            norm = own.pop("norm") | stats["norm"]
+            factor = norm["scale"] * style.inverse_deviation(norm["var"])
+            own.update(kernel=own["kernel"] * factor, bias=norm["bias"] - norm["mean"] * factor)
+    return variables
+
+
+def _suits_winograd(layer: Section) -> bool:
+    if layer["name"] != "convolutional" or layer["binary"] or layer["xnor"]:
+        return False
+    padding = layer["pad"] or layer["padding"]
+    return (layer["size"], layer["stride"], layer["groups"], padding) == (3, 1, 1, 1)
 
 
 def prepare(config: ConfigDict, variables: Variables) -> Variables:
@@ -31,17 +37,9 @@ def prepare(config: ConfigDict, variables: Variables) -> Variables:
     if not style.tuned:
         return variables
     variables = folded(config.model, variables)
-    for index, layer in enumerate(config.model.layers):
-        is_plain = layer["name"] == "convolutional" and not (layer["binary"] or layer["xnor"])
-        if is_plain and (jax.default_backend(), style.dtype) == ("cpu", "float32"):
+    if (jax.default_backend(), style.dtype) == ("cpu", "float32"):
+        for index in (i for i, layer in enumerate(config.model.layers) if _suits_winograd(layer)):
             own = variables["params"]["layers"][scope(index)]
-            window = (
-                layer["size"],
-                layer["stride"],
-                layer["groups"],
-                layer["pad"] or layer["padding"],
-            )
-            if window == (3, 1, 1, 1) and own["kernel"].shape[2] >= _MIN_WIDTH:
-                own = {"bias": own["bias"], "winograd": winograd.transformed(own["kernel"])}
-                variables["params"]["layers"][scope(index)] = own
+            if own["kernel"].shape[2] >= _MIN_WIDTH:
+                own["winograd"] = winograd.transformed(own.pop("kernel"))
     return variables
