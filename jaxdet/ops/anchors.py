@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdet.errors import UserError
 from jaxdet.parts import Count, NonNegative, Parts, Positive, Positives
+from jaxdet.structs import Tensor
 
 Size = tuple[int, int]
 Pair = tuple[float, float]  # Height, then width; or y, then x.
@@ -129,10 +130,13 @@ def rounded_anchors(
     return anchors
 
 
-def shape_ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`[n, m]`, from widths and heights whose centres coincide."""
-    shared = np.minimum(a[:, :1], b[:, 0]) * np.minimum(a[:, 1:], b[:, 1])
-    return shared / (a.prod(1)[:, None] + b.prod(1) - shared)
+def shape_ious(a: Tensor, b: Tensor) -> Tensor:
+    """`[n, m]`, from widths and heights whose centres coincide. On the host or a device, as `a` is.
+
+    `a` is `[n, 2]`; `b` is `[m, 2]`, or `[n, m, 2]` with shapes of its own for each of `a`.
+    """
+    shared = a[:, :1].clip(max=b[..., 0]) * a[:, 1:].clip(max=b[..., 1])
+    return shared / (a[:, :1] * a[:, 1:] + b[..., 0] * b[..., 1] - shared)
 
 
 def kmeans_anchors(sizes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

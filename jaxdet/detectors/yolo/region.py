@@ -13,6 +13,7 @@ from jaxdet.detectors.yolo import slots as common
 from jaxdet.detectors.yolo.slots import Anchors, Errors, Grid, Head, Map, Moment, Prediction, Size
 from jaxdet.detectors.yolo.tree import Tree
 from jaxdet.errors import UserError
+from jaxdet.ops.anchors import shape_ious
 from jaxdet.ops.boxes import centers_and_sizes
 from jaxdet.ops.matching import best_pairs
 from jaxdet.parts import Fraction, Natural, NonNegative
@@ -95,7 +96,7 @@ class Region(Head):
 
         choices = count * common.cells_of(wanted, grid.cells)[:, None] + np.arange(count)
         shapes = grid.anchors if self.bias_match else centers_and_sizes(boxes[choices])[1]
-        likeness = common.shape_iou(centers_and_sizes(wanted)[1][:, None], shapes)
+        likeness = shape_ious(centers_and_sizes(wanted)[1], shapes)
         slots = choices[:, 0] + likeness.argmax(1)
         fit = ops.iou(boxes[slots], wanted)
         kept = jnp.where(common.last_of_each(slots, real, len(boxes)), slots, len(boxes))

@@ -14,6 +14,7 @@ from jaxdet.detectors.yolo import overlaps
 from jaxdet.detectors.yolo import slots as common
 from jaxdet.detectors.yolo.slots import Anchors, Errors, Grid, Head, Map, Moment, Prediction, Size
 from jaxdet.errors import UserError
+from jaxdet.ops.anchors import shape_ious
 from jaxdet.ops.boxes import IoUKind, centers_and_sizes
 from jaxdet.ops.matching import best_pairs
 from jaxdet.parts import Natural, NonNegative, OneOrMany, Positive
@@ -78,7 +79,7 @@ class Yolo(Head):
 
         # Pairs of a slot and a row: each object with each anchor of its cell, of which it takes the
         # likest of all the scales'.
-        likeness = common.shape_iou(centers_and_sizes(wanted)[1][:, None], self._shapes(size))
+        likeness = shape_ious(centers_and_sizes(wanted)[1], self._shapes(size))
         chosen = (likeness.argmax(1)[:, None] == self.own) | (
             likeness[:, self.own] > self.iou_thresh
         )

@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet import ops
 from jaxdet.errors import UserError
+from jaxdet.ops.anchors import Size
 from jaxdet.ops.boxes import centers_and_sizes
 from jaxdet.ops.matching import best_pairs
 from jaxdet.parts import Positive, as_tuple
-from jaxdet.structs import Instances, Scalars, Tensor
+from jaxdet.structs import Instances, Scalars
 
-Size = tuple[int, int]
 Map = Float[Array, "h w c"]
 
 _MAX_LOG_SIZE = 16  # A wild code must still give a finite area.
@@ -104,11 +104,6 @@ def corners(centers: Array, sizes: Array) -> Array:
     return jnp.concatenate([centers - sizes / 2, centers + sizes / 2], -1)
 
 
-def shape_iou(a: Tensor, b: Tensor) -> Float[Array, "..."]:
-    """Of widths and heights, with their centres together."""
-    return ops.iou(corners(0 * a, a), corners(0 * b, b))
-
-
 def objects(truth: Instances) -> tuple[Bool[Array, "g"], Float[Array, "g 4"]]:
     """Which rows are objects, and the boxes, with a harmless one in each other row."""
     real = truth.valid & ~truth.ignore & (ops.area(truth.boxes) > 0)
@@ -149,11 +144,6 @@ class Grid(NamedTuple):
     cells: Size
     anchors: np.ndarray  # `[a, 2]`: widths and heights.
 
-    def _frame(self, slots: Int[Array, "m"]) -> tuple[Array, Array]:
-        cells, anchors = jnp.divmod(slots, len(self.anchors))
-        rows, columns = jnp.divmod(cells, self.cells[1])
-        return jnp.stack([columns, rows], -1), jnp.asarray(self.anchors)[anchors]
-
     def boxes(self, codes: Float[Array, "n 4"]) -> Float[Array, "n 4"]:
         """From each slot's place in its cell, and the logarithm of its size over its anchor's."""
         places = places_of(self.cells)[:, None]
@@ -166,7 +156,9 @@ class Grid(NamedTuple):
         self, slots: Int[Array, "m"], codes: Float[Array, "m 4"], wanted: Float[Array, "m 4"]
     ) -> Float[Array, "m 4"]:
         """From the codes of those slots to those of the `wanted` boxes. Small boxes weigh more."""
-        (places, anchors), (centers, sizes) = self._frame(slots), centers_and_sizes(wanted)
+        cells, own = jnp.divmod(slots, len(self.anchors))
+        places, anchors = jnp.asarray(places_of(self.cells))[cells], jnp.asarray(self.anchors)[own]
+        centers, sizes = centers_and_sizes(wanted)
         targets = centers * np.array(self.cells[::-1]) - places, jnp.log(sizes / anchors)
         return (2 - ops.area(wanted))[:, None] * (jnp.concatenate(targets, -1) - codes)
 

@@ -11,6 +11,7 @@ from jaxdet.detectors.yolo.network import HEADS, scope
 from jaxdet.errors import UserError
 from jaxdet.interop.darknet.layers import warn_unfollowed
 from jaxdet.interop.darknet.sections import Section
+from jaxdet.interop.darknet.weights import LAYOUTS
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +68,7 @@ def _optimizer(config: ConfigDict, net: Section, gpus: int) -> None:
 
 
 def _per_layer(config: ConfigDict, layers: Sequence[Section]) -> None:
-    weighted = ("convolutional", "local", "connected", "batchnorm")
-    names = {i: f"layers/{scope(i)}" for i, layer in enumerate(layers) if layer.name in weighted}
+    names = {i: f"layers/{scope(i)}" for i, layer in enumerate(layers) if layer.name in LAYOUTS}
     frozen, factors = [], []
     for index, layer in enumerate(layers):
         if (factor := layer.number("learning_rate", 1.0)) != 1 and index in names:

@@ -26,7 +26,7 @@ TITLES = {"pjreddie": "pjreddie's Darknet", "alexeyab": "AlexeyAB's Darknet"}
 _NORM = "params/norm/scale", "batch_stats/norm/mean", "batch_stats/norm/var"
 _BIAS = "params/bias", "params/norm/bias"
 # The file's order of a layer's arrays, and of its kernel's axes.
-_LAYOUTS = {
+LAYOUTS = {
     "convolutional": ((*_BIAS, *_NORM, "params/kernel"), (3, 2, 0, 1)),
     "connected": ((*_BIAS, "params/kernel", *_NORM), (1, 0)),
     "local": ((*_BIAS, "params/kernel"), (0, 1, 5, 4, 2, 3)),
@@ -90,9 +90,9 @@ def variable(index: int, short: str) -> str:
 def blocks(model: ConfigDict, described: list[Described], header: Header) -> list[Block]:
     found = []
     for index, (layer, (_, _, shapes, _)) in enumerate(zip(model.layers, described, strict=True)):
-        if shapes and layer["name"] not in _LAYOUTS:
+        if shapes and layer["name"] not in LAYOUTS:
             raise UserError(f"Darknet's files have no place for the weights of {layer['name']}.")
-        order, axes = _LAYOUTS.get(layer["name"], ((), ()))
+        order, axes = LAYOUTS.get(layer["name"], ((), ()))
         if layer["name"] == "batchnorm" and model.fork == "pjreddie":
             order = _NORM
         if layer["name"] == "connected" and max(header[:2]) > 1000:
@@ -157,7 +157,8 @@ def read_weights(path: Path, config: ConfigDict, whole: bool) -> tuple[Weights, 
         stored = flat.reshape([block.shape[axis] for axis in block.axes])
         arrays[block.name] = stored.transpose(np.argsort(block.axes))
     for layer in plan.described[:held]:  # The one array that a file may lack is a bias of zeros.
-        arrays = {name: np.zeros(shape, "f4") for name, shape in layer.arrays.items()} | arrays
+        for name in layer.arrays.keys() - arrays.keys():
+            arrays[name] = np.zeros(layer.arrays[name], "f4")
     if size != max(plan.ends):
         first = next(block.layer for block in plan.blocks if block.layer >= held)
         last = plan.blocks[-1].layer
