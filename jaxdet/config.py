@@ -15,6 +15,7 @@ from jaxdet.data.options import SourceOptions
 from jaxdet.data.pasting import PasteRule
 from jaxdet.errors import UserError, suggest
 from jaxdet.evaluation import ProtocolName
+from jaxdet.nets.rules import INITIALIZERS
 from jaxdet.parts import (
     Count,
     Decay,
@@ -76,8 +77,11 @@ class DataSettings(SourceOptions):
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
     multiscale: MultiscaleSettings = MultiscaleSettings()
     resize: ResizeMode = "stretch"
-    buckets: Annotated[int, pydantic.Field(ge=1, le=8)] = 3  # Padded lengths, for `shorter_side`.
+    buckets: Annotated[int, pydantic.Field(ge=0, le=8)] = (
+        3  # Padded lengths, for `shorter_side`. 0: a square.
+    )
     resample: Resample = "opencv"
+    fill: Annotated[tuple[float, float, float] | tuple[()], OneOrMany] = ()  # The padding's colour.
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)
     masks: bool = False  # Whether batches carry instance masks.
     mask_side: Annotated[int, pydantic.Field(ge=8, le=512)] = SIDE  # Of their squares.
@@ -91,6 +95,12 @@ class DataSettings(SourceOptions):
     fingerprint: str = ""
 
 
+class QuantizeSettings(Settings):
+    bits: Literal[0, 2, 3, 4, 5, 6, 7, 8] = 0  # 0: off.
+    delay: Natural = 0  # Steps in floating point, before the rounding starts.
+    per_channel: bool = True  # False: a kernel has one range, once its batch norm is folded in.
+
+
 class TrainSettings(Settings):
     steps: Natural = 0  # 0: `epochs` passes over the data, and at least `min_steps`.
     epochs: Positive = 20.0
@@ -99,7 +109,11 @@ class TrainSettings(Settings):
     accumulate: Count = 1  # The batch passes through the network in this many parts.
     freeze: Names = ()  # Patterns of variables that stay as they start.
     frozen_norm: bool = False  # True: so does every batch norm.
+    norm_warmup: bool = False  # True: batch norm's momentum ramps up, as that of `ema` does.
     ema: Decay = 0.0  # Above 0, a moving average of the variables is what is scored and loaded.
+    l1: Factors = ()  # Weights of penalties in the loss, by pattern.
+    l2: Factors = ()
+    quantize: QuantizeSettings = QuantizeSettings()
     log_every: Count = 50
     checkpoint_every: Count = 500
     keep: Annotated[int, pydantic.Field(ge=2)] = 2
@@ -126,8 +140,24 @@ class PolicySettings(Settings):
     floor: NonNegative = 0.0  # Where a cycle ends, as a share of the peak.
 
 
+class CurveSettings(Settings):
+    """The schedule `tfod`. Steps are absolute, and rates are shares of the peak."""
+
+    kind: Literal["constant", "exponential", "manual", "cosine"] = "constant"
+    warmup_steps: Natural = 0  # `exponential` holds `warmup_factor`; the others rise from it.
+    warmup_factor: NonNegative = 0.0
+    hold_steps: Natural = 0  # At the peak, before `cosine` falls.
+    total_steps: Natural = 0  # Where that reaches 0. 0: `train.steps`.
+    decay_steps: Count = 1
+    decay_factor: NonNegative = 1.0
+    staircase: bool = True
+    floor: NonNegative = 0.0
+    boundaries: Annotated[tuple[Natural, ...], OneOrMany] = ()  # Of `manual`,
+    factors: Annotated[tuple[NonNegative, ...], OneOrMany] = ()  # and its rates from each one on.
+
+
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "adam", "muon", "sgd", "rmsprop"] = "adamw"
+    name: Literal["adamw", "adam", "muon", "sgd", "rmsprop", "tf_adam", "tf_rmsprop"] = "adamw"
     learning_rate: NonNegative = 1e-3
     multipliers: Factors = ()  # Of the rate, by pattern. The first that matches counts.
     momentum: Decay = 0.9  # Adam's first beta.
@@ -135,8 +165,9 @@ class OptimizerSettings(Settings):
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.05  # On kernels. Decoupled in AdamW; L2 in the others.
     clip_norm: NonNegative = 10.0  # 0: no clipping.
-    schedule: Literal["cosine", "linear", "steps", "constant", "darknet"] = "cosine"
+    schedule: Literal["cosine", "linear", "steps", "constant", "darknet", "tfod"] = "cosine"
     policy: PolicySettings = PolicySettings()
+    curve: CurveSettings = CurveSettings()
     warmup: Decay = 0.05  # This and `drops` are shares of `train.steps`.
     final_factor: Fraction = 0.0  # Where `cosine` and `linear` end, as a share of the peak.
     drops: Annotated[tuple[Fraction, ...], OneOrMany] = (2 / 3, 8 / 9)  # Of `steps`.
@@ -153,17 +184,26 @@ class EvalSettings(Settings):
     voc_iou: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.5
     # Per image and class, in COCO's protocol. 0: 100, or more if the split's images hold more.
     max_detections: Annotated[Natural, pydantic.AfterValidator(_as_limit)] = 0
+    averaged: bool = True  # False: the raw variables are scored and loaded, despite `train.ema`.
+    stride: Count = 1  # Of a split, only every so many images are scored,
+    max_images: Natural = 0  # and of those only the first so many. 0: all.
+    train_sample: Natural = 0  # So many training images are scored too, as `train_sample`.
     keep_best: bool = True  # By the first protocol's AP on the first split.
     drawn: Natural = 4  # Images of each split that go to TensorBoard.
+    drawn_boxes: Natural = 0  # The most detections in each. 0: all.
+    beside_truth: bool = False  # True: each has a copy with the ground truth to its right.
     threshold: Fraction = 0.3  # The lowest score that is drawn there, and that `predict` keeps.
 
 
 class InitSettings(Settings):
     backbone: PathText = ""  # ImageNet weights: a name on huggingface.co, or a safetensors file.
     checkpoint: PathText = ""  # A workdir or a file of weights to start from, at step 0.
+    parts: Names = ()  # Patterns of the variables that it gives. Empty: all that fit.
     names: PathText = ""  # A text file that names the classes of such a file, one a line.
-    classes: Natural = 0  # How many a Darknet file has. 0: as many as its size says.
+    classes: Natural = 0  # How many a foreign config states. 0: as many as the file has.
+    system: Literal["", "tf1", "tf2"] = ""  # The TF API whose network this is, if any.
     keep_counter: bool = False  # True: go on from a Darknet file's place in the schedule.
+    rules: Annotated[tuple[Annotated[Any, INITIALIZERS.check], ...], OneOrMany] = ()
 
 
 def _complete_model(model: Any) -> dict[str, Any]:

@@ -43,6 +43,10 @@ def _as_pairs(value: Any, example: str = "class names, as in a=b,c=d") -> Any:
 OneOrMany = pydantic.BeforeValidator(as_tuple)
 Names = Annotated[tuple[str, ...], OneOrMany]
 Pairs = Annotated[tuple[tuple[str, str], ...], pydantic.BeforeValidator(_as_pairs)]
+Files = Annotated[
+    tuple[tuple[str, str], ...],
+    pydantic.BeforeValidator(lambda v: _as_pairs(v, "a split and a file, as in val=a.record")),
+]
 Factors = Annotated[
     tuple[tuple[str, NonNegative], ...],
     pydantic.BeforeValidator(lambda v: _as_pairs(v, "a pattern and a factor, as in backbone=0.1")),

@@ -12,6 +12,7 @@ import numpy as np
 import jaxdet
 from jaxdet.cli.main import main
 from jaxdet.data.dataset import Dataset, Object, Record
+from tests.golden.tfod.seeded import inputs
 
 COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
 
@@ -225,3 +226,20 @@ def write_weights(path, version=(0, 2, 0), seen=0, count=FLOATS):
     return write(
         path, header + np.random.default_rng(0).uniform(0.1, 0.3, count).astype("<f4").tobytes()
     )
+
+
+# The network is that of the checkpoint in golden/tfod/seeded/tf1_saved.
+PIPELINE = f"""{inputs.SAVED["tf1_saved"]}
+train_config {{
+  batch_size: 4
+  num_steps: 4
+  optimizer {{ rms_prop_optimizer {{ learning_rate {{ constant_learning_rate {{}} }} }} }}
+  data_augmentation_options {{ random_horizontal_flip {{}} }}
+}}
+train_input_reader {{
+  tf_record_input_reader {{ input_path: "data/train.record" }}
+  label_map_path: "data/map.pbtxt"
+}}
+eval_config {{ metrics_set: "coco_detection_metrics" }}
+eval_input_reader {{ tf_record_input_reader {{ input_path: "data/val.record" }} }}
+"""

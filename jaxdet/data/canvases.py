@@ -30,6 +30,8 @@ def canvas_for(original: Size, data: ConfigDict, pad_to: int = 0) -> Size:
     """
     if data.resize != "shorter_side":
         return data.size
+    if not data.buckets:
+        return extent(data)
     resized = placement(original, data, extent(data)).resized
     if pad_to:
         return _round_up(resized[0], pad_to), _round_up(resized[1], pad_to)
@@ -41,7 +43,8 @@ def canvas_for(original: Size, data: ConfigDict, pad_to: int = 0) -> Size:
 
 def extent(data: ConfigDict) -> Size:
     """The least size that holds every canvas."""
-    return (_round_up(max(data.size)),) * 2 if data.resize == "shorter_side" else data.size
+    side = _round_up(max(data.size)) if data.buckets else max(data.size)
+    return (side, side) if data.resize == "shorter_side" else data.size
 
 
 def multiscale(data: ConfigDict) -> list[Size]:
@@ -71,7 +74,9 @@ def placement(original: Size, data: ConfigDict, canvas: Size | None = None) -> P
     """On a canvas that is too small for it, an image is shrunk to fit."""
     scale = _scale(original, data) if data.resize == "shorter_side" else 0
     canvas = canvas or canvas_for(original, data)
-    return Placement.of(original, canvas, data.resize, data.resample, scale)
+    return Placement.of(original, canvas, data.resize, data.resample, scale)._replace(
+        fill=data.fill
+    )
 
 
 def windows(dataset: Dataset, data: ConfigDict) -> np.ndarray:

@@ -1,17 +1,18 @@
 """Cropping, warping and resizing an example, with its boxes and masks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 
+from jaxdet.data import tf_resizing
 from jaxdet.data.dataset import Example
 from jaxdet.structs import Instances
 
 ResizeMode = Literal["stretch", "keep_aspect", "letterbox", "shorter_side", "crop"]
-Resample = Literal["opencv", "torchvision", "darknet"]
+Resample = Literal["opencv", "torchvision", "darknet"] | tf_resizing.Rule
 FILL = (124, 116, 104)  # ImageNet's mean colour.
 _EXACT_FILL = (123.675, 116.28, 103.53)
 GREY = (127.5,) * 3  # Darknet's.
@@ -34,8 +35,10 @@ def _on_canvas(
     return cv2.copyMakeBorder(part, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
 
 
-def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.ndarray:
-    """Stretch the part of each mask that is left over its clipped box."""
+def cut_masks(
+    masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray, border: int = cv2.BORDER_REPLICATE
+) -> np.ndarray:
+    """Stretch the part of each mask that lies in a new box over that box."""
     masks, side = masks.copy(), masks.shape[-1]
     for row in np.flatnonzero((boxes != clipped).any(1)):
         size = boxes[row, 2:] - boxes[row, :2]
@@ -44,7 +47,7 @@ def _cut_masks(masks: np.ndarray, boxes: np.ndarray, clipped: np.ndarray) -> np.
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         matrix = np.column_stack([np.diag(scale), shift])
         masks[row] = cv2.warpAffine(
-            masks[row], matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
+            masks[row], matrix, (side, side), flags=flags, borderMode=border
         )
     return masks
 
@@ -70,7 +73,7 @@ def crop(
     inside = after > 0
     truth = example.truth.replace(boxes=clipped, ignore=ignore, areas=None).take(inside)
     if truth.masks is not None:
-        truth = truth.replace(masks=_cut_masks(truth.masks, boxes[inside], truth.boxes))
+        truth = truth.replace(masks=cut_masks(truth.masks, boxes[inside], truth.boxes))
     return Example(example.name, _on_canvas(example.image, x, y, width, height, fill), truth)
 
 
@@ -137,6 +140,7 @@ class Placement(NamedTuple):
     canvas: tuple[int, int]
     resample: Resample
     is_centred: bool = False
+    fill: tuple[float, ...] = ()  # Empty: the colour that goes with `resample`.
 
     @classmethod
     def of(
@@ -154,11 +158,16 @@ class Placement(NamedTuple):
         """
         if mode == "stretch":
             return cls(original, canvas, (0, 0), canvas, resample)
-        whole: Callable[[float], int] = round if resample == "opencv" else math.floor
-        if not scale or any(whole(scale * original[i]) > canvas[i] for i in (0, 1)):
+
+        def scaled(side: int) -> int:
+            if resample in tf_resizing.RULES:  # In single precision, with a half going to the even.
+                return round(np.float32(scale) * np.float32(side))
+            return (round if resample == "opencv" else math.floor)(scale * side)
+
+        if not scale or any(scaled(original[i]) > canvas[i] for i in (0, 1)):
             scale = (max if mode == "crop" else min)(canvas[i] / original[i] for i in (0, 1))
             scale *= 1 + 1e-12 * (resample == "darknet")  # It divides whole numbers, exactly.
-        height, width = (max(1, whole(side * scale)) for side in original)
+        height, width = (max(1, scaled(side)) for side in original)
         offset = ((canvas[0] - height) // 2, (canvas[1] - width) // 2)
         is_centred = mode in ("letterbox", "crop")
         offset = offset if is_centred else (0, 0)
@@ -177,9 +186,12 @@ class Placement(NamedTuple):
         window = -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0]
         if self.resample == "torchvision":  # Plain bilinear, and never rounded to whole levels.
             image = cv2.resize(image.astype(np.float32), self.resized[::-1])
-            return _on_canvas(image, *window, _EXACT_FILL)
+            return _on_canvas(image, *window, self.fill or _EXACT_FILL)
         if self.resample == "darknet":
-            return _on_canvas(_corner_aligned(image, self.resized), *window, GREY)
+            return _on_canvas(_corner_aligned(image, self.resized), *window, self.fill or GREY)
+        if self.resample in tf_resizing.RULES:
+            image = tf_resizing.resize(image, self.resized, self.resample)
+            return _on_canvas(image, *window, self.fill or GREY)
         # Bilinear sampling skips pixels past a factor of 2, so halve first.
         while image.shape[0] > 2 * self.resized[0] or image.shape[1] > 2 * self.resized[1]:
             half = [
@@ -187,7 +199,7 @@ class Placement(NamedTuple):
                 for have, want in zip(image.shape, self.resized, strict=False)
             ]
             image = cv2.resize(image, half[::-1])
-        return _on_canvas(cv2.resize(image, self.resized[::-1]), *window, FILL)
+        return _on_canvas(cv2.resize(image, self.resized[::-1]), *window, self.fill or FILL)
 
     def place(self, truth: Instances) -> Instances:
         scale, shift = self._affine()
@@ -204,4 +216,4 @@ class Placement(NamedTuple):
         found = found.replace(boxes=boxes).take(kept)
         if found.masks is None:
             return found
-        return found.replace(masks=_cut_masks(found.masks, whole[kept], found.boxes))
+        return found.replace(masks=cut_masks(found.masks, whole[kept], found.boxes))

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdet.data import shapes
@@ -32,7 +33,10 @@ def absolute(path: str) -> str:
 
 def open_one(options: ReadOptions, thorough: bool) -> Source:
     """`thorough` is as in `make_sound`."""
-    if not options.path:
+    listed = () if options.path else options.files
+    if listed:
+        path = Path(absolute(listed[0][1]))
+    elif not options.path:
         path, options = shapes.prepared(), ReadOptions()
     elif options.path.startswith(TFDS_PREFIX):
         path = tfds_catalogue.prepared(options.path.removeprefix(TFDS_PREFIX))
@@ -41,7 +45,10 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
     if options.label_map and not os.path.isfile(absolute(options.label_map)):
         raise UserError(f"data.label_map: {options.label_map} is not a file.")
     folder = Folder(path if path.is_dir() else path.parent)
-    name, files = _in_folder(folder, options) if path.is_dir() else _named(path, options)
+    if listed:
+        name, files = "tfrecord", _listed(listed)
+    else:
+        name, files = _in_folder(folder, options) if path.is_dir() else _named(path, options)
     form, aside = FORMATS[name], []
     if name in _BY_FILE and path.is_dir():
         aside = _set_aside(files, folder)
@@ -64,7 +71,7 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
     def checked(split: str, found: Dataset) -> Dataset:
         return make_sound(
             found,
-            f"{path}, split {split}",
+            f"{dict(listed[::-1]).get(split, path)}, split {split}",
             options,
             relative=form.relative,
             pixel_origin=options.pixel_origin if form.pixel_origin else 0,
@@ -75,9 +82,16 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
     return dataclasses.replace(
         source.map(checked, source.class_names),
         oddities=oddities,
-        named=named if named in source.splits and not _is_project(path) else "",
-        about=f"{form.title} in {path}" if options.path else "the generated set",
+        named=named if named in source.splits and not (listed or _is_project(path)) else "",
+        about=f"{form.title} in {path}" if options.path or listed else "the generated set",
     )
+
+
+def _listed(pairs: Sequence[tuple[str, str]]) -> list[Path]:
+    for split, name in pairs:
+        if not tfrecord.shards(Path(absolute(name))):
+            raise UserError(f"data.files: there are no records at {name}, for the split {split}.")
+    return list(dict.fromkeys(Path(absolute(name)) for _, name in pairs))
 
 
 def _in_folder(folder: Folder, options: ReadOptions) -> tuple[str, list[Path]]:

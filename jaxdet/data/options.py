@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from jaxdet.parts import Count, Fraction, Names, Natural, OneOrMany, Pairs, PathText, Settings
+from jaxdet.parts import (
+    Count,
+    Files,
+    Fraction,
+    Names,
+    Natural,
+    OneOrMany,
+    Pairs,
+    PathText,
+    Settings,
+)
 
 FormatName = Literal["", "voc", "coco", "yolo", "csv", "tfrecord", "tfds"]
 
@@ -15,6 +25,7 @@ class ReadOptions(Settings):
     """How the files of one dataset are read."""
 
     path: PathText = ""  # Empty: the built-in generated set.
+    files: Files = ()  # Without a path: splits, each with its TFRecords. A name may come again.
     format: FormatName = ""  # Empty: recognised from the files.
     image_root: PathText = ""  # Empty: images are found near the annotations.
     label_map: PathText = ""  # A label map, or YOLO's list of names. Empty: found near them too.
@@ -66,6 +77,12 @@ class SourceOptions(ReadOptions):
 
     def datasets(self) -> list[ReadOptions]:
         """Its own, then the joined ones, which inherit all but what describes one set's files."""
-        shared = set(ReadOptions.model_fields) - {"path", "format", "image_root", "label_map"}
+        shared = set(ReadOptions.model_fields) - {
+            "path",
+            "files",
+            "format",
+            "image_root",
+            "label_map",
+        }
         inherited = self.model_dump(include=shared)
         return [self, *(ReadOptions(**inherited | item) for item in self.join)]

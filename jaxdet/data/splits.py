@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pydantic
 from ml_collections import ConfigDict
 
@@ -22,6 +23,8 @@ from jaxdet.parts import explain
 log = logging.getLogger(__name__)
 
 HOLDOUT = "holdout"  # The share of the training split that stands in for a validation split.
+SAMPLE = "train_sample"  # Some of the training images, drawn once.
+_SAMPLED = 500  # Unless `eval.train_sample` says how many.
 
 
 def open_dataset(
@@ -53,7 +56,7 @@ class Splits:
     """A config's dataset, divided as the config asks."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self._data, self._seed = config.data, config.seed
+        self._data, self._eval, self._seed = config.data, config.eval, config.seed
         is_trained = bool(config.data.class_names)
         self.source = open_source(source_options(config.data), config.seed, strict=not is_trained)
         self.class_names = self.source.class_names
@@ -94,13 +97,27 @@ class Splits:
     def warn_if_trained_on(self, name: str, scored: Dataset | None = None) -> None:
         """Of a split, or of another dataset. What cannot be read is for its user to report."""
         with contextlib.suppress(UserError):
-            if (scored or name != self.train_name) and (shared := self._shared(name, scored)):
+            if (scored or name not in (self.train_name, SAMPLE)) and (
+                shared := self._shared(name, scored)
+            ):
                 counted = f"{len(shared)} ({first_few(shared, 3)})"
                 log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
 
     def for_scoring(self, name: str, class_names: Sequence[str]) -> Dataset:
         """A split, with its classes numbered as a model's are."""
-        return self.split(name).for_scoring(class_names, f"The split '{name}'")
+        return self.thinned(name).for_scoring(class_names, f"The split '{name}'")
+
+    def thinned(self, name: str) -> Dataset:
+        """The part of a split that `eval.stride` and `eval.max_images` leave."""
+        dataset = self.split(name)
+        kept = range(0, len(dataset), self._eval.stride)[: self._eval.max_images or None]
+        if name == SAMPLE or len(kept) == len(dataset):
+            return dataset
+        log.warning(
+            "Scoring %d of the %d images of '%s' (eval.max_images, eval.stride).",
+            len(kept), len(dataset), name,
+        )  # fmt: skip
+        return dataset.take(kept)
 
     def fingerprint(self) -> str:
         """Of which images are trained on and which are scored. Labels may change under it."""
@@ -109,6 +126,10 @@ class Splits:
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
 
     def split(self, name: str) -> Dataset:
+        if name == SAMPLE and not self.source.find(SAMPLE):
+            whole = self._held_out[1] if HOLDOUT in self.eval_names else self.split(self.train_name)
+            order = np.random.default_rng(self._seed).permutation(len(whole))
+            return whole.take(np.sort(order[: self._eval.train_sample or _SAMPLED]))
         return self._held_out[0] if name == HOLDOUT else self.source.read(name)
 
     def _shared(self, name: str, scored: Dataset | None = None) -> list[str]:

@@ -16,6 +16,8 @@ from ml_collections import ConfigDict
 
 from jaxdet.errors import UserError, suggest
 from jaxdet.nets.freezing import with_frozen_norms
+from jaxdet.nets.quantization import with_quantization
+from jaxdet.nets.rules import with_initializers, with_penalties
 from jaxdet.parts import import_named, is_import_path
 from jaxdet.structs import Detector
 
@@ -40,4 +42,7 @@ def find(name: str) -> ModuleType:
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
-    return with_frozen_norms(find(config.model.name).build(config, num_classes), config.train)
+    """With what any config may add to any detector."""
+    detector = find(config.model.name).build(config, num_classes)
+    detector = with_penalties(with_initializers(detector, config.init.rules), config.train)
+    return with_quantization(with_frozen_norms(detector, config.train), config)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
@@ -28,7 +29,10 @@ __all__ = ["ModelSettings", "anchor_grids", "build"]
 class ModelSettings(faster_rcnn.ModelSettings):
     name: str = "mask_rcnn"
     mask_pooler: Annotated[Any, POOLERS.check] = dict(name="roi_align", size=14)
+    mask_from_last_stage: bool = False  # True: crops pass through the backbone's last stage first.
     mask_head: Annotated[Any, MASK_HEADS.check] = "conv"
+    # True, as in the TF API: a mask's outer cells are centred on the edges of its box.
+    mask_corners: bool = False
     mask_weight: NonNegative = 1.0
 
 
@@ -44,7 +48,7 @@ class Network(faster_rcnn.Network):
     @nn.compact
     def __call__(self, images: Image, given: Given, train: bool) -> Outputs:
         model, truth = self.model, given.truth
-        stages, maps = self.two_stages(images, given, train)
+        stages, maps, last_stage = self.two_stages(images, given, train)
         if train and stages.roi:
             most = int(model.roi.samples * model.roi.positive_share)  # Positives come first.
             objects, targets = jax.tree.map(
@@ -53,7 +57,10 @@ class Network(faster_rcnn.Network):
         else:
             objects, targets = super().decode(stages, given.sizes), None
         head = MASK_HEADS.bind(model.mask_head)(Style(**model.style), self.classes, name="mask")
-        logits = head(self.crops(model.mask_pooler, maps, objects.boxes), objects.labels.ravel())
+        crops = self.crops(model.mask_pooler, maps, objects.boxes, given)
+        logits = head(
+            last_stage(crops) if model.mask_from_last_stage else crops, objects.labels.ravel()
+        )
         logits = logits.reshape(*objects.valid.shape, *logits.shape[1:])
         if truth is None or truth.masks is None:
             if train and truth is not None:
@@ -70,8 +77,10 @@ class Network(faster_rcnn.Network):
         def cut(objects: Instances, targets: ops.Targets, masks: Array) -> tuple[Array, Array]:
             masks, aligned = masks[targets.match.clip(0)], model.mask_pooler.get("aligned", True)
             size, canvas = logits.shape[-1], images.shape[1:3]
+            margin = model.mask_corners * (objects.boxes - objects.boxes[:, [2, 3, 0, 1]]) / 2
+            windows = objects.boxes + margin / max(size - 1, 1)
             wanted = ops.crop_masks(
-                masks, targets.boxes, objects.boxes, canvas, size=size, aligned=aligned
+                masks, targets.boxes, windows, canvas, size=size, aligned=aligned
             )
             # An object that has no mask teaches none; nor does a detection of the wrong class.
             counts = objects.valid & (objects.labels == targets.labels) & masks.any((1, 2))
@@ -81,7 +90,13 @@ class Network(faster_rcnn.Network):
 
     @nn.nowrap
     def decode(self, outputs: Any, sizes: Array) -> Instances:
-        return outputs.objects.replace(masks=255 * jax.nn.sigmoid(outputs.logits))
+        masks = 255 * jax.nn.sigmoid(outputs.logits)
+        if self.model.mask_corners:  # To cells within the box; twice as many, so as not to blur.
+            side = masks.shape[-1]
+            centres = (np.arange(2 * side) + 0.5) / (2 * side) * (side - 1)
+            weights = (1 - abs(centres[:, None] - np.arange(side))).clip(0)
+            masks = jnp.einsum("ih,brhw,jw->brij", weights, masks, weights)
+        return outputs.objects.replace(masks=masks)
 
     @nn.nowrap
     def loss(self, outputs: Outputs) -> tuple[Scalars, Scalars]:

@@ -22,21 +22,18 @@ from jaxdet.conventions import detection_limit
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.features import anchor_grids, feature_maps
 from jaxdet.nets.heads import HEADS, Branch
-from jaxdet.nets.layers import Style
+from jaxdet.nets.layers import Style, StyleChanges, style_of
 from jaxdet.nets.necks import NECKS
 from jaxdet.ops.anchors import ANCHORS
 from jaxdet.ops.losses import BOX_LOSSES, CLASS_LOSSES, box_losses
 from jaxdet.ops.matching import MATCHERS
+from jaxdet.ops.sampling import MiningSettings
+from jaxdet.ops.scoring import ScoreSettings
 from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Fraction, Natural, NonNegative, Positive, Settings
 from jaxdet.structs import Detector, Instances, Scalars, Variables
 
 __all__ = ["ModelSettings", "anchor_grids", "build"]
-
-
-class MiningSettings(Settings):
-    negatives_per_positive: NonNegative = 0.0  # 0: no mining; every negative counts.
-    min_negatives: Natural = 3  # In each image, so that one with no objects still teaches.
 
 
 class TopKSettings(Settings):
@@ -49,6 +46,8 @@ class TopKSettings(Settings):
 class ModelSettings(Settings):
     name: str = "ssd"
     style: Style = Style()
+    backbone_style: StyleChanges = {}
+    head_style: StyleChanges = {}
     backbone: Annotated[Any, BACKBONES.check] = "small"
     features: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = ("c3", "c4", "c5")
     neck: Annotated[Any, NECKS.check] = "extra_layers"
@@ -59,11 +58,16 @@ class ModelSettings(Settings):
     class_loss: Annotated[Any, CLASS_LOSSES.check] = "focal"
     # `iou`: a positive's target is the IoU of its predicted box, so scores rank boxes by their fit.
     class_targets: Literal["one", "iou"] = "one"
+    # Sigmoids need no column for the background. The TF API has one, with this target at negatives.
+    background: Literal["none", "zero", "one"] = "none"
+    class_weight: NonNegative = 1.0
+    negative_weight: NonNegative = 1.0
     box_loss: Annotated[Any, BOX_LOSSES.check] = "smooth_l1"
     box_weight: NonNegative = 1.0
     mining: MiningSettings = MiningSettings()
     # Losses are divided by the positives of the whole batch, or by each image's own.
-    normalize: Literal["batch", "image"] = "batch"
+    normalize: Literal["batch", "image", "none"] = "batch"
+    scores: ScoreSettings = ScoreSettings()
     top_k: TopKSettings = TopKSettings()
     nms: NMSSettings = NMSSettings()
     vote_iou: Fraction = 0.0  # Above 0: box voting after NMS, among boxes that overlap so much.
@@ -71,7 +75,7 @@ class ModelSettings(Settings):
 
 class Outputs(struct.PyTreeNode):
     codes: Float[Array, "b n 4"]
-    logits: Float[Array, "b n c"]  # Under a softmax, a column for the background comes first.
+    logits: Float[Array, "b n c"]  # A column for the background, if there is one, comes first.
     anchors: Float[Array, "b n 4"]
     per_map: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The anchors of each.
 
@@ -82,7 +86,7 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Outputs:
-        model, style = self.model, Style(**self.model.style)
+        model, style = self.model, style_of(self.model, "head")
         maps, _ = feature_maps(model, images, train)
         grids, strides = [m.values.shape[1:3] for m in maps], [m.stride for m in maps]
         anchors = ANCHORS.bind(model.anchors)(grids, strides, images.shape[1:3])
@@ -100,10 +104,10 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     model = config.model
     softmax = model.class_loss.name == "softmax"
     # Sigmoid scores start at 0.01, or the many negatives swamp the first steps.
-    classes = (
-        Branch("class", num_classes + 1) if softmax else Branch("class", num_classes, -math.log(99))
-    )
-    network = Network(model, classes)
+    background = "one" if softmax else model.background
+    columns = num_classes + (background != "none")
+    network = Network(model, Branch("class", columns, 0.0 if softmax else -math.log(99)))
+    mining, scoring = MiningSettings(**model.mining), ScoreSettings(**model.scores)
     limit = model.nms.max_detections or detection_limit(config.data.max_objects)
     nms = {**model.nms, "max_detections": limit}
 
@@ -111,44 +115,55 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         return dict(network.init(key, images, False))
 
     def apply(
-        variables: Variables, images: Array, sizes: Array, *, train: bool, **_: Any
+        variables: Variables,
+        images: Array,
+        sizes: Array,
+        *,
+        train: bool,
+        key: Array | None = None,
+        **_: Any,
     ) -> tuple[Outputs, Variables]:
-        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"])
+        rngs = {} if key is None else {"dropout": key}
+        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"], rngs=rngs)
         return outputs, dict(state)
 
     def loss(outputs: Outputs, truth: Instances, **_: Any) -> tuple[Scalars, Scalars]:
-        assign = functools.partial(ops.assign_targets, matcher=MATCHERS.bind(model.matcher))
+        assign = functools.partial(
+            ops.assign_targets,
+            matcher=MATCHERS.bind(model.matcher),
+            negative_weight=model.negative_weight,
+        )
         targets = jax.vmap(assign)(outputs.anchors, truth)
         boxes = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
         fit = lax.stop_gradient(ops.iou(boxes, targets.boxes))
 
-        errors = box_losses(
-            model.box_loss, outputs.codes, outputs.anchors, targets.boxes, model.box_scales
+        errors = (
+            model.box_weight
+            * targets.box_weights
+            * box_losses(
+                model.box_loss, outputs.codes, outputs.anchors, targets.boxes, model.box_scales
+            )
         )
 
         wanted = jax.nn.one_hot(targets.labels, num_classes)
         if model.class_targets == "iou":
             wanted *= fit[..., None]
-        if softmax:
-            wanted = jnp.concatenate([1 - wanted.sum(-1, keepdims=True), wanted], -1)
+        if background != "none":
+            rest = (background == "one") * (1 - wanted.sum(-1, keepdims=True))
+            wanted = jnp.concatenate([rest, wanted], -1)
         class_losses = CLASS_LOSSES.bind(model.class_loss)(outputs.logits, wanted)
-        class_losses *= targets.class_weights
-        if model.mining.negatives_per_positive:
-            mine: Any = functools.partial(ops.mine_hard_examples, **model.mining)
-            class_losses *= jax.vmap(mine)(lax.stop_gradient(class_losses), targets.match)
+        class_losses *= model.class_weight * targets.class_weights
+        chosen = mining.chosen(class_losses, errors, targets.match, boxes)
 
         positives = targets.box_weights.sum()
         divisor = jnp.maximum(positives, 1)
 
         def mean(losses: Float[Array, "b n"]) -> Array:
-            if model.normalize == "batch":
-                return losses.sum() / divisor
+            if model.normalize != "image":
+                return losses.sum() / (divisor if model.normalize == "batch" else 1)
             return (losses.sum(1) / jnp.maximum(targets.box_weights.sum(1), 1)).mean()
 
-        terms = {
-            "class": mean(class_losses),
-            "box": model.box_weight * mean(errors * targets.box_weights),
-        }
+        terms = {"class": mean(chosen * class_losses), "box": mean(chosen * errors)}
         metrics = {
             "positives": positives / len(boxes),
             "iou": (fit * targets.box_weights).sum() / divisor,
@@ -158,17 +173,19 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     @jax.vmap
     def decode(outputs: Outputs, size: Array) -> Instances:
         window = jnp.array([0, 0, size[1], size[0]], jnp.float32)
-        boxes = ops.clip(ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales), window)
-        scores = (
-            jax.nn.softmax(outputs.logits)[:, 1:] if softmax else jax.nn.sigmoid(outputs.logits)
-        )
+        whole = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
+        boxes = ops.clip(whole, window)
+        scores = scoring.of(outputs.logits, model.class_loss.name, num_classes)
         if k := model.top_k.per_map:
             parts = jnp.split(scores, np.cumsum(outputs.per_map[:-1], dtype=int))
             scores = jnp.concatenate([ops.keep_top_k(x.ravel(), k).reshape(x.shape) for x in parts])
         if k := model.top_k.per_class:
             scores = ops.keep_top_k(scores.T, k).T
-        scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
-        found = ops.multiclass_nms(boxes, scores, **nms)
+        if scoring.clip == "after_nms":
+            found = ops.multiclass_nms(whole, scores, window, **nms)
+        else:
+            scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
+            found = ops.multiclass_nms(boxes, scores, **nms)
         return ops.vote_boxes(found, boxes, scores, model.vote_iou) if model.vote_iou else found
 
     return Detector(init, apply, loss, decode)

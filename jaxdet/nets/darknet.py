@@ -10,13 +10,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pydantic
-from jax import lax
 from jaxtyping import Array
 
 from jaxdet.errors import UserError
 from jaxdet.nets import winograd
 from jaxdet.nets.forms import Image, Window
 from jaxdet.nets.layers import BatchNorm, Style, conv, max_pool
+from jaxdet.nets.quantization import quantized, straight_through
 from jaxdet.parts import Count, Decay, Natural, OneOrMany, Positive
 
 
@@ -90,11 +90,6 @@ def _finish(place: Place, x: Image, batch_normalize: bool, activation: Activatio
     return ACTIVATIONS[activation](x)
 
 
-def _straight_through(value: Array, like: Array) -> Array:
-    """`value`, with the gradient of `like`."""
-    return lax.stop_gradient(value) + (like - lax.stop_gradient(like))
-
-
 def _signs(x: Array) -> Array:
     return jnp.where(x > 0, 1, -1).astype(x.dtype)
 
@@ -128,9 +123,10 @@ def convolutional(
         return _finish(place, x, False, activation)
     kernel = place.module.param("kernel", _NORMAL, (size, size, x.shape[-1] // groups, filters))
     if binary or xnor:
-        kernel = _straight_through(_signs(kernel) * abs(kernel).mean((0, 1, 2)), kernel)
+        kernel = straight_through(_signs(kernel) * abs(kernel).mean((0, 1, 2)), kernel)
     if xnor:
-        x = _straight_through(_signs(x), nn.hard_tanh(x))
+        x = straight_through(_signs(x), nn.hard_tanh(x))
+    x = quantized(place.module, "input", x)
     x = conv(x, kernel, _window(x, size, stride, margin, margin), place.style)
     return _finish(place, x, batch_normalize, activation)
 
@@ -148,6 +144,7 @@ def local(
     """A convolution with other weights at each position."""
     if pad and 2 * pad + 1 != size:
         raise UserError(f"pad={pad} does not keep the size under a window of {size}.")
+    x = quantized(place.module, "input", x)
     taps = jnp.stack(_window(x, size, stride, pad, pad).taps(x), 3)
     h, w = taps.shape[1:3]
     init = nn.initializers.variance_scaling(2 / 3, "fan_in", "uniform", batch_axis=(0, 1))
@@ -165,7 +162,7 @@ def connected(
     batch_normalize: bool = False,
     activation: ActivationName = "logistic",
 ) -> Image:
-    inputs = flattened(x)
+    inputs = flattened(quantized(place.module, "input", x))
     kernel = place.module.param("kernel", _UNIFORM, (inputs.shape[1], place.channels(output)))
     return _finish(place, (inputs @ kernel)[:, None, None], batch_normalize, activation)
 

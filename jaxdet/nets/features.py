@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxdet.nets.backbones import BACKBONES, Backbone, FeatureMap
-from jaxdet.nets.layers import Image, Style
+from jaxdet.nets.layers import Image, style_of
 from jaxdet.nets.necks import NECKS
 
 
@@ -14,10 +14,9 @@ def feature_maps(
     model: ConfigDict, images: Image, train: bool
 ) -> tuple[list[FeatureMap], Backbone]:
     """Called inside a module, which then owns the backbone and the neck."""
-    style = Style(**model.style)
-    backbone = BACKBONES.bind(model.backbone)(style, name="backbone")
+    backbone = BACKBONES.bind(model.backbone)(style_of(model, "backbone"), name="backbone")
     maps = backbone(images, model.features, train)
-    return NECKS.bind(model.neck)(style, name="neck")(maps, train), backbone
+    return NECKS.bind(model.neck)(style_of(model, "neck"), name="neck")(maps, train), backbone
 
 
 def anchor_grids(config: ConfigDict) -> tuple[list[tuple[int, int]], list[int]]:

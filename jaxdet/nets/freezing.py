@@ -50,7 +50,7 @@ def frozen_paths(train: ConfigDict, variables: Variables) -> set[Path]:
     paths = list(traverse_util.flatten_dict(variables))
     params = [path for path in paths if path[0] == "params"]
     check_patterns("train.freeze", train.freeze, (path[1:] for path in params))
-    norms = {path[1:-1] for path in paths if path[0] == "batch_stats"}
+    norms = {path[1:-1] for path in paths if (path[0], path[-1]) == ("batch_stats", "mean")}
     held = {norm for norm in norms if _is_held(train, norm)}
     frozen = {path for path in paths if path[1:-1] in held}
     frozen |= {path for path in params if any(matches(one, path[1:]) for one in train.freeze)}

@@ -22,7 +22,8 @@ from jaxdet.nets.layers import (
     Image,
     Style,
 )
-from jaxdet.parts import Count, Natural, Parts
+from jaxdet.nets.quantization import quantized
+from jaxdet.parts import Count, Decay, Natural, Parts
 
 KernelSize = Literal[1, 3, 5, 7]
 
@@ -39,6 +40,12 @@ class Head(nn.Module):
     style: Style
     branches: Sequence[Branch]
     anchors_per_cell: Sequence[int]
+    _: dataclasses.KW_ONLY
+    dropout: Decay = 0.0  # Of what the class branch reads.
+
+    @nn.nowrap
+    def dropped(self, branch: Branch, x: Image, train: bool) -> Image:
+        return nn.Dropout(self.dropout)(x, not train) if branch.name == "class" else x
 
     def predict(self, maps: list[Image], train: bool) -> list[list[Image]]:
         """For each branch, for each map, `anchors_per_cell * branch.size` channels."""
@@ -61,10 +68,11 @@ class Head(nn.Module):
         )
 
     def __call__(self, maps: list[Image], train: bool) -> list[Float[Array, "b anchors size"]]:
-        return [
-            jnp.concatenate([x.reshape(len(x), -1, branch.size) for x in levels], 1, jnp.float32)
-            for branch, levels in zip(self.branches, self.predict(maps, train), strict=True)
-        ]
+        def joined(branch: Branch, levels: list[Image]) -> Array:
+            rows = [x.reshape(len(x), -1, branch.size) for x in levels]
+            return quantized(self, branch.name, jnp.concatenate(rows, 1, jnp.float32))
+
+        return list(map(joined, self.branches, self.predict(maps, train)))
 
 
 class PlainHead(Head):
@@ -77,7 +85,9 @@ class PlainHead(Head):
     def predict(self, maps: list[Image], train: bool) -> list[list[Image]]:
         return [
             [
-                self.predictor(branch, i, f"{branch.name}{i}", self.kernel_size)(x)
+                self.predictor(branch, i, f"{branch.name}{i}", self.kernel_size)(
+                    self.dropped(branch, x, train)
+                )
                 for i, x in enumerate(maps)
             ]
             for branch in self.branches
@@ -87,14 +97,25 @@ class PlainHead(Head):
 class SeparableHead(Head):
     """SSDLite's head: a depthwise block and a pointwise convolution per map and branch."""
 
+    _: dataclasses.KW_ONLY
+    kernel_size: KernelSize = 3
+    norm: bool = True
+    activation: ActivationName = "relu6"
+
     @nn.compact
     def predict(self, maps: list[Image], train: bool) -> list[list[Image]]:
         def level(branch: Branch, i: int, x: Image) -> Image:
             name, width = f"{branch.name}{i}", x.shape[-1]
             block = ConvBlock(
-                self.style, width, groups=width, activation=nn.relu6, name=f"{name}_depthwise"
+                self.style,
+                width,
+                self.kernel_size,
+                groups=width,
+                norm=self.norm,
+                activation=ACTIVATIONS[self.activation],
+                name=f"{name}_depthwise",
             )
-            return self.predictor(branch, i, name, 1)(block(x, train))
+            return self.predictor(branch, i, name, 1)(block(self.dropped(branch, x, train), train))
 
         return [[level(branch, i, x) for i, x in enumerate(maps)] for branch in self.branches]
 
@@ -106,6 +127,7 @@ class SharedHead(Head):
     channels: Count = 256
     depth: Natural = 4
     kernel_size: KernelSize = 3  # Of the last convolution.
+    tower_kernel_size: KernelSize = 3
     one_tower: bool = False  # True: boxes and classes branch only at the last convolution.
     separable: bool = False
     norm: bool = True
@@ -113,7 +135,9 @@ class SharedHead(Head):
 
     @nn.nowrap
     def tower(self, name: str, maps: list[Image], train: bool) -> list[Image]:
-        conv = functools.partial(Conv, self.style, self.channels, separable=self.separable)
+        conv = functools.partial(
+            Conv, self.style, self.channels, self.tower_kernel_size, separable=self.separable
+        )
         for layer in range(self.depth):
             maps = list(map(conv(bias=None if self.norm else 0.0, name=f"{name}{layer}"), maps))
             if self.norm:
@@ -135,12 +159,12 @@ class SharedHead(Head):
             towers = [self.tower("tower", maps, train)] * len(self.branches)
         else:
             towers = [self.tower(f"{branch.name}_tower", maps, train) for branch in self.branches]
-        return [
-            list(
-                map(self.predictor(branch, 0, branch.name, self.kernel_size, self.separable), tower)
-            )
-            for branch, tower in zip(self.branches, towers, strict=True)
-        ]
+
+        def finish(branch: Branch, tower: list[Image]) -> list[Image]:
+            last = self.predictor(branch, 0, branch.name, self.kernel_size, self.separable)
+            return [last(self.dropped(branch, x, train)) for x in tower]
+
+        return list(map(finish, self.branches, towers))
 
 
 HEADS = Parts(plain=PlainHead, separable=SeparableHead, shared=SharedHead)

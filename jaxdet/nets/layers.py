@@ -1,25 +1,34 @@
 """The layers that networks are made of. Their `Style` chooses among the functions of `forms`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+import functools
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxdet.errors import UserError
+from jaxdet.errors import UserError, suggest
 from jaxdet.nets import forms
 from jaxdet.nets.forms import Image, Padding, Window
+from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Decay, NonNegative
 from jaxdet.structs import Tensor
 
 Activation = Callable[[Array], Array]
-ActivationName = Literal["relu", "relu6"]
+ActivationName = Literal["relu", "relu6", "swish", "linear"]
 
-ACTIVATIONS: dict[ActivationName, Activation] = {"relu": nn.relu, "relu6": nn.relu6}
+ACTIVATIONS: dict[ActivationName, Activation] = {
+    "relu": nn.relu,
+    "relu6": nn.relu6,
+    "swish": nn.swish,
+    "linear": lambda x: x,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +40,9 @@ class Style:
     norm_momentum: Decay = 0.9
     norm_epsilon: NonNegative = 1e-5
     norm_unbiased: bool = False  # True: a batch's variance is over one less than its count.
+    norm_stores_unbiased: bool = False  # True: only the stored variance is, as in TensorFlow.
+    norm_scale: bool = True  # False: batch norm has a bias, and no scale.
+    norm_stored: bool = False  # True: training uses stored statistics, yet scale and bias learn.
     # Above 0, stored statistics divide by the variance's root plus this, as in pjreddie's Darknet.
     norm_outer_epsilon: NonNegative = 0.0
     tuned: bool = True  # False: plain XLA operations on a CPU too.
@@ -42,6 +54,22 @@ class Style:
             return 1 / (variance**0.5 + self.norm_outer_epsilon)
         wide = variance + self.norm_epsilon
         return wide**-0.5 if isinstance(wide, np.ndarray) else lax.rsqrt(wide)
+
+
+def _as_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
+    known = [field.name for field in dataclasses.fields(Style)]
+    for name in set(changes) - set(known):
+        raise ValueError(f"there is no field '{name}'. {suggest(name, known)}")
+    checked = pydantic.TypeAdapter(Style).validate_python(changes)
+    return {name: getattr(checked, name) for name in changes}
+
+
+# The fields in which one part of a network differs from `model.style`.
+StyleChanges = Annotated[dict[str, Any], pydantic.AfterValidator(_as_changes)]
+
+
+def style_of(model: Mapping[str, Any], part: str) -> Style:
+    return Style(**{**model.get("style", {}), **model.get(f"{part}_style", {})})
 
 
 def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:
@@ -63,7 +91,8 @@ def max_pool(x: Image, window: Window, style: Style) -> Image:
 def normalize(x: Image, scale: Array, bias: Array, style: Style) -> tuple[Image, Array, Array]:
     """Batch norm by the batch's own mean and variance, which are returned too."""
     count = x.size // x.shape[-1]
-    excess = count / max(count - 1, 1) if style.norm_unbiased else 1
+    unbiased = count / max(count - 1, 1)
+    excess = unbiased if style.norm_unbiased else 1
     arrays, epsilon = (x, scale / excess**0.5, bias), style.norm_epsilon / excess
     if style.tuned:
         y, mean, variance = forms.by_platform(
@@ -71,7 +100,19 @@ def normalize(x: Image, scale: Array, bias: Array, style: Style) -> tuple[Image,
         )
     else:
         y, mean, variance = forms.plain_normalize(*arrays, epsilon)
-    return y, mean, excess * variance
+    return y, mean, variance * (unbiased if style.norm_stores_unbiased else excess)
+
+
+def average_pool(x: Image, window: Window) -> Image:
+    """Padding takes no part in a mean."""
+
+    def sums(x: Image) -> Image:
+        x = window.pad(x)
+        for axis in (2, 1):
+            x = functools.reduce(jnp.add, window.slide(x, axis))
+        return x
+
+    return sums(x) / sums(jnp.ones_like(x[:1, ..., :1]))
 
 
 def upsample(x: Image, like: Image) -> Image:
@@ -99,11 +140,12 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Image) -> Image:
         window = Window(self.size, self.stride, self.dilation, self.padding or self.style.padding)
+        x = quantized(self, "input", x)
         if self.separable:
             shape = (self.size, self.size, 1, x.shape[-1])
             init = nn.initializers.variance_scaling(1, "fan_in", "uniform")
             x = conv(x, self.param("depthwise_kernel", init, shape), window, self.style)
-            window = Window(1)
+            x, window = quantized(self, "between", x), Window(1)
         shape = (window.size, window.size, x.shape[-1] // self.groups, self.features)
         x = conv(x, self.param("kernel", self.kernel_init, shape), window, self.style)
         if self.bias is None:
@@ -118,13 +160,14 @@ class BatchNorm(nn.Module):
     style: Style
 
     @nn.compact
-    def __call__(self, x: Image, train: bool) -> Image:
+    def __call__(self, x: Image, train: bool, most_momentum: Tensor = None) -> Image:
         shape, style = x.shape[-1:], self.style
-        scale = self.param("scale", nn.initializers.ones, shape)
+        ones = nn.initializers.ones
+        scale = self.param("scale", ones, shape) if style.norm_scale else jnp.ones(shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.ones, shape)
-        if not train:
+        if not train or style.norm_stored:
             factor = scale * style.inverse_deviation(variance.value)
             return ((x - mean.value) * factor + bias).astype(x.dtype)
         if not style.norm_epsilon:  # A channel that is constant in some batch would be 0 / 0.
@@ -133,9 +176,25 @@ class BatchNorm(nn.Module):
                 "or leave train.frozen_norm on."
             )
         y, *batch = normalize(x, scale, bias, style)
+        momentum: Tensor = style.norm_momentum
+        momentum = momentum if most_momentum is None else jnp.minimum(momentum, most_momentum)
         for running, value in zip((mean, variance), batch, strict=True):
-            running.value = style.norm_momentum * running.value + (1 - style.norm_momentum) * value
+            running.value = momentum * running.value + (1 - momentum) * value
         return y
+
+
+def warming_norms(step: Tensor) -> contextlib.AbstractContextManager:
+    """Within it, stored statistics span no more than the last tenth of the run so far.
+
+    At a momentum of 0.9997 they would otherwise hold their initial values for some 20,000 steps.
+    """
+
+    def limit(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+        if isinstance(context.module, BatchNorm) and context.method_name == "__call__":
+            return call(*args, **kwargs, most_momentum=step / (10 + step))
+        return call(*args, **kwargs)
+
+    return nn.intercept_methods(limit)
 
 
 class ConvBlock(nn.Module):
@@ -168,4 +227,4 @@ class ConvBlock(nn.Module):
         )(x)
         if self.norm:
             x = BatchNorm(self.style, name="norm")(x, train)
-        return self.activation(x) if self.activation else x
+        return self.activation(x) if self.activation else quantized(self, "output", x)

@@ -25,6 +25,7 @@ class ExtraLayers(nn.Module):
     style: Style
     _: dataclasses.KW_ONLY
     widths: tuple[Count, ...] = (512, 256, 256, 128)
+    reduced: tuple[Count, ...] = ()  # The widths of the 1x1 convolutions. Empty: the halves.
     unpadded: Natural = 0  # This many last stages shrink by going unpadded, not by a stride.
     separable: bool = False
     norm: bool = True
@@ -35,8 +36,11 @@ class ExtraLayers(nn.Module):
         activation = ACTIVATIONS[self.activation]
         block = functools.partial(ConvBlock, self.style, norm=self.norm, activation=activation)
         maps = list(maps)
-        for i, width in enumerate(self.widths):
-            half, strided = -(-width // 2), i < len(self.widths) - self.unpadded
+        halves = self.reduced or [-(-width // 2) for width in self.widths]
+        if len(halves) != len(self.widths):
+            raise UserError("model.neck.reduced needs a number for each of `widths`, or none.")
+        for i, (half, width) in enumerate(zip(halves, self.widths, strict=True)):
+            strided = i < len(self.widths) - self.unpadded
             if not strided and min(maps[-1].values.shape[1:3]) < 3:
                 raise UserError("data.size is too small for the unpadded stages of model.neck.")
             shrink = (
@@ -86,23 +90,35 @@ class FPN(nn.Module):
 
 
 class FPNLite(nn.Module):
-    """The mobile pyramid: separable blocks, and each level adds the finished one above it."""
+    """The TF API's pyramid: the top level is only projected, and each other ends in a block."""
 
     style: Style
     _: dataclasses.KW_ONLY
     channels: Count = 128
     extra_levels: Natural = 2
+    separable: bool = True
+    norm: bool = True
+    activation: ActivationName = "relu6"
+    adds_finished: bool = True  # False: a level adds the sum above it, from before its block.
 
     @nn.compact
     def __call__(self, maps: list[FeatureMap], train: bool) -> list[FeatureMap]:
         block = functools.partial(
-            ConvBlock, self.style, self.channels, separable=True, activation=nn.relu6
+            ConvBlock,
+            self.style,
+            self.channels,
+            separable=self.separable,
+            norm=self.norm,
+            activation=ACTIVATIONS[self.activation],
         )
         pyramid: list[FeatureMap] = []
+        above = None
         for i, source in reversed(list(enumerate(maps))):
-            x = Conv(self.style, self.channels, 1, name=f"lateral{i}")(source.values)
-            if pyramid:
-                x = block(name=f"smooth{i}")(x + upsample(pyramid[0].values, x), train)
+            x = merged = Conv(self.style, self.channels, 1, name=f"lateral{i}")(source.values)
+            if above is not None:
+                merged = x + upsample(above, x)
+                x = block(name=f"smooth{i}")(merged, train)
+            above = x if self.adds_finished else merged
             pyramid.insert(0, FeatureMap(x, source.stride))
         for i in range(self.extra_levels):
             x = block(stride=2, name=f"extra{i}")(pyramid[-1].values, train)

@@ -13,6 +13,7 @@ from flax import traverse_util
 from jaxdet.errors import UserError, first_few
 from jaxdet.nets.backbones import Backbone
 from jaxdet.nets.backbones.vgg import VGG16
+from jaxdet.nets.quantization import is_range
 from jaxdet.structs import Variables
 
 _TIMM_LEAVES = {
@@ -40,7 +41,7 @@ def load_backbone(backbone: Backbone, variables: Variables, source: str) -> Vari
 
     flat, misfits = traverse_util.flatten_dict(variables), []
     for path, ours in flat.items():
-        if path[1] != "backbone" or len(path) == 3:  # Outside any layer, so not the classifier's.
+        if path[1] != "backbone" or len(path) == 3 or is_range(path):  # Not the classifier's.
             continue
         name = f"{backbone.timm_name('/'.join(path[2:-1]))}.{_TIMM_LEAVES[path[-1]]}"
         if name not in arrays:

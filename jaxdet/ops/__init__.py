@@ -6,6 +6,7 @@ from jaxdet.ops.coders import decode_boxes, encode_boxes
 from jaxdet.ops.losses import (
     focal_loss,
     iou_loss,
+    l2_loss,
     quality_focal_loss,
     sigmoid_loss,
     smooth_l1_loss,
@@ -38,6 +39,7 @@ __all__ = [
     "iou",
     "iou_loss",
     "keep_top_k",
+    "l2_loss",
     "mine_hard_examples",
     "multiclass_nms",
     "multiscale_anchors",

@@ -25,6 +25,10 @@ def smooth_l1_loss(codes: Rows, targets: Rows, *, beta: NonNegative = 1.0) -> Lo
     return (optax.huber_loss(error, delta=beta) / beta if beta else jnp.abs(error)).sum(-1)
 
 
+def l2_loss(codes: Rows, targets: Rows) -> Losses:
+    return optax.l2_loss(codes, targets).sum(-1)
+
+
 def iou_loss(boxes: Boxes, targets: Boxes, *, kind: IoUKind = "giou") -> Losses:
     return 1 - iou(boxes, targets, kind)
 
@@ -59,7 +63,7 @@ def quality_focal_loss(logits: Rows, targets: Rows, *, gamma: NonNegative = 2.0)
     return (weight * optax.sigmoid_binary_cross_entropy(logits, targets)).sum(-1)
 
 
-BOX_LOSSES = Parts(smooth_l1=smooth_l1_loss, iou=iou_loss)
+BOX_LOSSES = Parts(smooth_l1=smooth_l1_loss, l2=l2_loss, iou=iou_loss)
 CLASS_LOSSES = Parts(
     softmax=softmax_loss, sigmoid=sigmoid_loss, focal=focal_loss, quality_focal=quality_focal_loss
 )
@@ -68,8 +72,8 @@ CLASS_LOSSES = Parts(
 def box_losses(
     section: Mapping[str, Any], codes: Rows, anchors: Boxes, targets: Boxes, scales: Scales
 ) -> Losses:
-    """By the box loss that a config names. `smooth_l1` compares codes, and all others boxes."""
+    """By the box loss that a config names. `smooth_l1` and `l2` compare codes; others, boxes."""
     loss = BOX_LOSSES.bind(section)
-    if section["name"] == "smooth_l1":
+    if section["name"] in ("smooth_l1", "l2"):
         return loss(codes, encode_boxes(targets, anchors, scales))
     return loss(decode_boxes(codes, anchors, scales), targets)

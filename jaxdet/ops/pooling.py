@@ -123,12 +123,14 @@ def _gather(
     return _weighted_rows(flat, pixels.reshape(shape), lax.stop_gradient(weights).reshape(shape))
 
 
-def neighbourhoods(maps: Sequence[Array], cells: Int[Array, "s"]) -> Float[Array, "s 3 3 c"]:
+def neighbourhoods(
+    maps: Sequence[Array], cells: Int[Array, "s"], dilation: int = 1
+) -> Float[Array, "s 3 3 c"]:
     """The 3x3 window around some cells, which count through all maps. It is 0 past a map's edge."""
     flat, layout = _flattened(maps)
     start, height, width = layout[:, (cells[:, None] >= layout[0, 1:]).sum(1), None, None]
     y, x = jnp.divmod(cells[:, None, None] - start, width)
-    y, x = y + np.arange(-1, 2)[:, None], x + np.arange(-1, 2)
+    y, x = y + dilation * np.arange(-1, 2)[:, None], x + dilation * np.arange(-1, 2)
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     return flat[jnp.where(inside, start + y * width + x, 0)] * inside[..., None]
 

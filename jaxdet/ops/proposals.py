@@ -27,10 +27,12 @@ def propose(
     iou_threshold: float = 0.7,
     min_size: float = 1e-3,
     scales: Scales = (1.0, 1.0, 1.0, 1.0),
+    clip_first: bool = True,
 ) -> Instances:
     """Up to `count` boxes, clipped to the window, best first. Their labels are 0.
 
-    `per_map` counts each map's anchors. A map's best `top_k` enter NMS, among themselves.
+    `per_map` counts each map's anchors. A map's best `top_k` enter NMS, among themselves. An
+    anchor whose logit is -inf takes no part. Without `clip_first`, NMS sees the unclipped boxes.
     """
     top_k, ranked = min(top_k, max(per_map)), []
     for start, size in zip(np.cumsum(per_map) - per_map, per_map, strict=True):
@@ -39,12 +41,15 @@ def propose(
         ranked.append((values, start + jnp.minimum(places, size - 1)))
     logits, index = map(jnp.stack, zip(*ranked, strict=True))
     chosen = jnp.asarray(codes)[index], jnp.asarray(anchors)[index]
-    boxes = clip(decode_boxes(*chosen, scales), window)
-    usable = (logits > -jnp.inf) & (boxes[..., 2:] - boxes[..., :2] >= min_size).all(-1)
+    whole = decode_boxes(*chosen, scales)
+    boxes = clip(whole, window)
+    solid = (boxes[..., 2:] - boxes[..., :2] >= min_size).all(-1)
+    usable = (logits > -jnp.inf) & (solid | (not clip_first))
 
     suppress = functools.partial(nms, iou_threshold=iou_threshold, max_output=min(count, top_k))
-    kept, real = jax.vmap(suppress)(boxes, logits, valid=usable)
+    kept, real = jax.vmap(suppress)(boxes if clip_first else whole, logits, valid=usable)
     maps = np.arange(len(per_map))[:, None]
+    real &= solid[maps, kept]
     boxes, logits = boxes[maps, kept].reshape(-1, 4), jnp.where(real, logits[maps, kept], -jnp.inf)
     logits, best = lax.top_k(logits.ravel(), min(count, len(boxes)))
     valid = logits > -jnp.inf

@@ -1,12 +1,47 @@
 """Choosing the anchors or proposals that count toward a loss."""
 
+import functools
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdet.devices import per_image
 from jaxdet.ops.matching import NEGATIVE
 from jaxdet.ops.suppression import nms
+from jaxdet.parts import Fraction, Natural, NonNegative, Settings
+
+
+class MiningSettings(Settings):
+    """A config's `mining`. With the defaults there is none, and every example counts."""
+
+    negatives_per_positive: NonNegative = 0.0  # 0: any number.
+    min_negatives: Natural = 3  # In each image, so that one with no objects still teaches.
+    max_examples: Natural = 0  # In each image. 0: any number.
+    iou_threshold: Fraction = 1.0  # Below 1: of boxes that overlap more, only the hardest counts.
+    by: Literal["class", "box", "both"] = "class"  # The loss that ranks them.
+
+    def chosen(
+        self,
+        class_losses: Float[Array, "b n"],
+        box_losses: Float[Array, "b n"],
+        match: Int[Array, "b n"],
+        boxes: Float[Array, "b n 4"],
+    ) -> Bool[Array, "b n"] | bool:
+        if not (self.negatives_per_positive or self.max_examples or self.iou_threshold < 1):
+            return True
+        losses = {"class": class_losses, "box": box_losses, "both": class_losses + box_losses}
+        mine = functools.partial(
+            mine_hard_examples,
+            negatives_per_positive=self.negatives_per_positive or None,
+            min_negatives=self.min_negatives,
+            max_examples=self.max_examples,
+            iou_threshold=self.iou_threshold,
+        )
+        rows = losses[self.by], match, boxes if self.iou_threshold < 1 else None
+        return per_image(mine)(*lax.stop_gradient(rows))
 
 
 def _priorities(key: Array, count: int) -> Float[Array, "count"]:

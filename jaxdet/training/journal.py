@@ -21,6 +21,10 @@ def read_scores(workdir: Workdir, step: int, split: str) -> dict[str, float]:
     return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
 
 
+def last_step(workdir: Workdir) -> int:
+    return max((int(row["step"]) for row in _rows(workdir)), default=0)
+
+
 class Journal:
     """Holds each step once: it forgets whatever came after the step that a run resumes at."""
 

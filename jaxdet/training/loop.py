@@ -13,18 +13,18 @@ from ml_collections import ConfigDict
 from jaxdet import detectors, evaluation
 from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset
-from jaxdet.data.splits import Splits
+from jaxdet.data.splits import SAMPLE, Splits
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.nets.freezing import frozen_paths
-from jaxdet.structs import Instances, Scalars
+from jaxdet.structs import Scalars
 from jaxdet.training import checkpoints, start
 from jaxdet.training.journal import Journal, read_scores
 from jaxdet.training.progress import Progress
+from jaxdet.training.scoring import score_split
 from jaxdet.training.step import make_step
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights
-from jaxdet.viz.drawing import draw
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ def train(
     dataset = splits.for_training()
     scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
     config = start.resolve(config, dataset, scored)
+    sampled = {SAMPLE: splits.split(SAMPLE)} if config.eval.train_sample else {}
     config.data.fingerprint = splits.fingerprint()
     steps, done = config.train.steps, max(checkpoints.saved_steps(workdir), default=0)
     if done:
@@ -60,7 +61,7 @@ def train(
         weights = read_weights(config) if config.init.checkpoint else None
         state = start.placed(config, start.initial_variables(config, detector, weights))
     train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
-    model = Model(config, state.for_inference)
+    model = Model(config, state.for_inference(config))
     train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
     _describe(model, dataset, scored)
 
@@ -89,9 +90,9 @@ def train(
             rows, recent = {"train": _mean(recent, step, running)}, []
             running = rows["train"]["running_loss"]
             progress.update(step, rows["train"]["loss"])
-            model.variables, model.step, score = state.for_inference, step, None
-            for name, split in scored.items() if evaluating else ():
-                figures = _evaluate(model, name, split, journal, progress)
+            model.variables, model.step, score = state.for_inference(config), step, None
+            for name, split in (scored | sampled).items() if evaluating else ():
+                figures = score_split(model, name, split, journal, progress.say)
                 rows[name] = figures | rows.get(name, {})
                 if score is None and config.eval.keep_best:
                     score = figures[evaluation.protocol(model.protocols[0]).headline]
@@ -145,23 +146,3 @@ def _mean(recent: list[Scalars], step: int, running: float | None) -> dict[str, 
         "learning_rate": float(rows[-1]["learning_rate"]),
         "running_loss": running or 0.0,
     }
-
-
-def _evaluate(
-    model: Model, name: str, split: Dataset, journal: Journal, progress: Progress
-) -> dict[str, float]:
-    pictures = {}
-
-    def picture(index: int, found: Instances) -> None:
-        if index < model.config.eval.drawn:
-            found = found.take(found.scores >= model.config.eval.threshold)
-            image = split.records[index].pixels()
-            pictures[index] = draw(image, found, model.class_names, sides=(480, 960))
-
-    scores, losses, _ = model.evaluate(split, picture)
-    journal.pictures(model.step, name, [pictures[index] for index in sorted(pictures)])
-    headlines = {"AP50", "mask/AP", "mask/AP50"}
-    headlines |= {evaluation.protocol(protocol).headline for protocol in model.protocols}
-    summary = "  ".join(f"{key} {value:.3f}" for key, value in scores.items() if key in headlines)
-    progress.say(f"step {model.step}  {name}: {summary}  loss {losses['loss']:.3f}")
-    return losses | scores

@@ -10,7 +10,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from jaxdet.nets.freezing import check_patterns, matches
-from jaxdet.training import policies
+from jaxdet.training import curves, policies
 
 
 def schedule(config: ConfigDict) -> optax.Schedule:
@@ -18,6 +18,8 @@ def schedule(config: ConfigDict) -> optax.Schedule:
     settings, steps = config.optimizer, config.train.steps
     if settings.schedule == "darknet":
         return policies.schedule(config)
+    if settings.schedule == "tfod":
+        return curves.schedule(settings.curve, steps)
     warmup = int(settings.warmup * steps)
     drops = jnp.array([round(share * steps) - warmup for share in settings.drops])
     after = {
@@ -59,6 +61,16 @@ def _muon(momentum: float, square_decay: float, epsilon: float) -> optax.Gradien
     )
 
 
+def _tf_adam(momentum: float, square_decay: float, epsilon: float) -> optax.GradientTransformation:
+    """Kingma and Ba (2015), the end of section 2: epsilon meets the uncorrected square."""
+
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        corrected = epsilon / jnp.sqrt(1 - square_decay ** (state.count + 1))
+        return optax.scale_by_adam(momentum, square_decay, corrected).update(updates, state)
+
+    return optax.GradientTransformation(optax.scale_by_adam().init, update)
+
+
 def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformation:
     """It comes last, so that a factor scales the decay too, as a lower rate would."""
 
@@ -98,12 +110,16 @@ def build(config: ConfigDict) -> optax.GradientTransformation:
                 optax.scale_by_rms(square_decay, epsilon, eps_in_sqrt=False),
                 optax.trace(momentum),
             ],
+            "tf_adam": [decay, _tf_adam(momentum, square_decay, epsilon)],
+            "tf_rmsprop": [decay, optax.scale_by_rms(square_decay, epsilon, initial_scale=1.0)],
         }[settings.name]
         return optax.chain(
             optax.clip_by_global_norm(jnp.where(clip_norm > 0, clip_norm, jnp.inf)),
             *rule,
             optax.scale_by_schedule(schedule(config)),
             optax.scale_by_learning_rate(learning_rate),
+            # TensorFlow's RMSProp gathers whole steps, each at its own rate.
+            *([optax.trace(momentum)] if settings.name == "tf_rmsprop" else []),
             *([_multiply(settings.multipliers)] if settings.multipliers else []),
         )
 

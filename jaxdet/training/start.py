@@ -20,8 +20,9 @@ from jaxdet.errors import UserError, first_few
 from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
-from jaxdet.nets.freezing import frozen_paths
-from jaxdet.nets.layers import Style
+from jaxdet.nets.freezing import check_patterns, frozen_paths, matches
+from jaxdet.nets.layers import style_of
+from jaxdet.nets.quantization import is_range
 from jaxdet.structs import Detector, Variables
 from jaxdet.training.checkpoints import read_state, read_variables
 from jaxdet.training.step import TrainState, initial_state
@@ -49,6 +50,7 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
     for fields in (data, *data.join):
         for field in {"path", "image_root", "label_map"} & set(fields):
             fields[field] = absolute(fields[field])
+    data.files = tuple((split, absolute(path)) for split, path in data.files)
     if not data.size:
         sizes = canvases.windows(dataset, data)
         median = np.median(np.sort(sizes) if data.resize == "shorter_side" else sizes, axis=0)
@@ -108,14 +110,14 @@ def initial_variables(
     if weights:
         names = config.data.class_names
         taken = flatten_dict(transfer(variables, names, *_transferable(config, variables, weights)))
-    lacking = [path for path in ours if path[1] == "backbone" and path not in taken]
+    lacking = [p for p in ours if p[1] == "backbone" and p not in taken and not is_range(p)]
     if config.init.backbone and "backbone" not in config.model:
         raise UserError(
             "init.backbone: this model has no backbone of that kind. Use init.checkpoint."
         )
     if (source := config.init.backbone) and (lacking or not weights):
         log.info("Loading %d arrays of the backbone from %s.", len(lacking), source)
-        backbone = BACKBONES.bind(config.model.backbone)(Style(**config.model.get("style", {})))
+        backbone = BACKBONES.bind(config.model.backbone)(style_of(config.model, "backbone"))
         loaded = flatten_dict(pretrained.load_backbone(backbone, variables, source))
         taken |= {path: loaded[path] for path in lacking}
     held = frozen_paths(config.train, variables) - taken.keys()
@@ -128,8 +130,13 @@ def initial_variables(
 
 
 def _transferable(config: ConfigDict, fresh: Variables, weights: Weights) -> tuple[Weights, Shapes]:
-    """Less any arrays whose classes could not be told apart; and the shapes with one more class."""
+    """Those of `init.parts` whose classes can be told apart; and the shapes with a class more."""
     names = config.data.class_names
+    if parts := config.init.parts:
+        paths = flatten_dict(fresh)
+        check_patterns("init.parts", parts, (path[1:] for path in paths))
+        chosen = {p: x for p, x in paths.items() if any(matches(one, p[1:]) for one in parts)}
+        weights = weights._replace(variables=only(weights.variables, unflatten_dict(chosen)))
     wider = shapes(abstract_variables(config, detectors.build(config, len(names) + 1)))
     by_class = getattr(detectors.find(config.model.name), "has_class_columns", None)
     if by_class and not by_class(config) and names != weights.class_names:
@@ -162,7 +169,8 @@ def stored_weights(config: ConfigDict) -> Weights:
     run = Workdir(config.init.checkpoint)
     try:
         fields = run.read_config()
-        step, variables = read_variables(run, "best", averaged=fields["train"]["ema"] > 0)
+        averaged = fields["train"]["ema"] > 0 and fields["eval"].get("averaged", True)
+        step, variables = read_variables(run, "best", averaged=averaged)
     except UserError as error:
         raise UserError(f"init.checkpoint: {str(error).removeprefix('--workdir: ')}") from error
     return Weights(f"step {step} of {run.path}", variables, fields["data"]["class_names"])

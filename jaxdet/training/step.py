@@ -1,5 +1,6 @@
 """The one training step: `(state, batch) -> (state, metrics)`."""
 
+import contextlib
 from collections.abc import Container
 from typing import Any
 
@@ -12,6 +13,7 @@ from ml_collections import ConfigDict
 from jaxdet import devices
 from jaxdet.inference import named_losses
 from jaxdet.nets.freezing import Path, frozen_paths
+from jaxdet.nets.layers import warming_norms
 from jaxdet.structs import Batch, Detector, Scalars, Tensor, Variables
 from jaxdet.training import optimizer
 
@@ -23,9 +25,8 @@ class TrainState(struct.PyTreeNode):
     optimizer: optax.OptState  # It holds nothing for frozen parameters.
     average: Variables | None  # The moving average of `variables`, if one is kept.
 
-    @property
-    def for_inference(self) -> Variables:
-        return self.variables if self.average is None else self.average
+    def for_inference(self, config: ConfigDict) -> Variables:
+        return self.average if self.average and config.eval.averaged else self.variables
 
 
 def _without(frozen: Container[Path], variables: Variables) -> Variables:
@@ -63,15 +64,16 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         trained: Any, variables: Variables, batch: Batch, step: Tensor, key: jax.Array
     ) -> tuple[jax.Array, tuple[Variables, Scalars]]:
         params, (apply_key, loss_key) = _filled(trained, variables["params"]), jax.random.split(key)
-        outputs, changed = detector.apply(
-            {**variables, "params": params},
-            batch.images,
-            batch.sizes,
-            train=True,
-            step=step,
-            key=apply_key,
-            truth=batch.truth,
-        )
+        with warming_norms(step) if config.train.norm_warmup else contextlib.nullcontext():
+            outputs, changed = detector.apply(
+                {**variables, "params": params},
+                batch.images,
+                batch.sizes,
+                train=True,
+                step=step,
+                key=apply_key,
+                truth=batch.truth,
+            )
         terms, metrics = detector.loss(outputs, batch.truth, params=params, step=step, key=loss_key)
         losses = named_losses(terms)
         return losses["loss"], (changed, losses | metrics)

@@ -26,12 +26,13 @@ _HARMLESS = (
     *("train.steps", "train.epochs", "train.min_steps"),
     *("train.log_every", "train.checkpoint_every", "train.keep"),
     # The fingerprint and the class names tell whether these still lead to the same data.
-    *("data.path", "data.join", "data.format", "data.image_root", "data.label_map"),
+    *("data.path", "data.files", "data.join", "data.format", "data.image_root", "data.label_map"),
     *("data.workers", "data.cache_mb", "data.skip_missing"),
     *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
     *("model.nms.max_detections", "eval.max_detections"),
     *("eval.every", "eval.batch_size", "eval.drawn", "eval.threshold", "model.style.remat"),
-    *("init.backbone", "init.checkpoint", "init.names", "init.classes"),
+    *("init.backbone", "init.checkpoint", "init.names", "init.classes", "init.parts"),
+    *("eval.train_sample", "eval.drawn_boxes", "eval.beside_truth"),
 )
 _FOLLOWING = ("data.class_ids", "data.max_objects")  # They follow the labels, which may be edited.
 

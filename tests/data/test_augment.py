@@ -63,7 +63,8 @@ def test_boxes_and_masks_follow_the_pixels(section, seed):
 
 @pytest.mark.parametrize("name", AUGMENTATIONS.choices)
 def test_each_is_pure_changes_something_and_takes_an_empty_image(name):
-    section, example = dict(name=name) | ({"size": 48} if name == "random_tile" else {}), lopsided()
+    settings = {"random_tile": dict(size=48), "gamma": dict(gain=0.9)}  # It is black and white.
+    section, example = dict(name=name, **settings.get(name, {})), lopsided()
     for array in (example.image, *jax.tree.leaves(example.truth)):
         array.flags.writeable = False
     other = functools.partial(crop, lopsided(), 9, 9, 99, 99)
@@ -71,7 +72,8 @@ def test_each_is_pure_changes_something_and_takes_an_empty_image(name):
         [augmented(example, seed, section, other=other) for seed in range(30)] for _ in range(2)
     )
     jax.tree.map(np.testing.assert_array_equal, first, second)
-    assert any(not np.array_equal(result.image, example.image) for result in first)
+    changed = (lambda x: x.truth.boxes) if name == "jitter_boxes" else (lambda x: x.image)
+    assert any(not np.array_equal(changed(result), changed(example)) for result in first)
     assert {(r.image.dtype.name, r.truth.boxes.dtype.name) for r in first} == {("uint8", "float32")}
     for shape in (1, 1, 3), (2, 9, 3):
         empty = Example("b", np.zeros(shape, np.uint8), example.truth.take(slice(0)))

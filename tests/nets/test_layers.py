@@ -126,3 +126,12 @@ def test_winograds_convolution_is_the_plain_one(size):
     x, kernel = (np.float32(rng.normal(size=shape)) for shape in ((2, *size, 5), (3, 3, 5, 4)))
     ours = jax.jit(winograd.conv)(x, winograd.transformed(kernel))
     np.testing.assert_allclose(ours, forms.plain_conv(x, kernel, forms.Window(3)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("step", "momentum"), [(0, 0), (90, 0.9), (10**6, 0.997)])
+def test_a_warming_norm_soon_forgets_its_start(step, momentum):
+    norm, x = layers.BatchNorm(Style(norm_momentum=0.997)), np.full((2, 2, 2, 1), 5.0, "f4")
+    variables = norm.init(jax.random.key(0), x, False)
+    with layers.warming_norms(step):
+        _, state = norm.apply(variables, x, True, mutable=["batch_stats"])
+    assert state["batch_stats"]["mean"] == pytest.approx(5 * (1 - momentum), rel=1e-4)

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.random import Generator
 
-from jaxdet.data.augment import color, darknet, geometric, mixing
+from jaxdet.data.augment import color, darknet, geometric, mixing, tf_color, tf_geometric
 from jaxdet.data.augment.context import Context
 from jaxdet.data.dataset import Example
 from jaxdet.data.images import Size
@@ -29,6 +29,21 @@ AUGMENTATIONS = Parts(
     jitter=darknet.jitter,
     jitter_borders=darknet.jitter_borders,
     distort=darknet.distort,
+    covering_crop=tf_geometric.covering_crop,
+    pad=tf_geometric.pad,
+    square_crop=tf_geometric.square_crop,
+    rescale=tf_geometric.rescale,
+    large_scale_jitter=tf_geometric.large_scale_jitter,
+    jitter_boxes=tf_geometric.jitter_boxes,
+    brightness=tf_color.brightness,
+    contrast=tf_color.contrast,
+    gamma=tf_color.gamma,
+    hue=tf_color.hue,
+    saturation=tf_color.saturation,
+    speckle=tf_color.speckle,
+    black_patches=tf_color.black_patches,
+    noise_patch=tf_color.noise_patch,
+    jpeg=tf_color.jpeg,
     mosaic=mixing.mosaic,
     mixup=mixing.mixup,
 )

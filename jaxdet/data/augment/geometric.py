@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import cv2
 import numpy as np
@@ -79,9 +79,11 @@ def flip(
     return example
 
 
-def quarter_turn(example: Example, rng: Generator, *, probability: Fraction = 0.75) -> Example:
-    """One, two or three quarter turns. By default all four ways up are equally likely."""
-    turns = rng.integers(1, 4) if rng.random() < probability else 0
+def quarter_turn(
+    example: Example, rng: Generator, *, probability: Fraction = 0.75, most: Literal[1, 2, 3] = 3
+) -> Example:
+    """From one to `most` quarter turns. By default all four ways up are equally likely."""
+    turns = rng.integers(1, most + 1) if rng.random() < probability else 0
     name, image, truth = example
     for _ in range(turns):  # Anticlockwise.
         x1, y1, x2, y2 = truth.boxes.T

@@ -32,16 +32,17 @@ class Shard(Protocol):
     def read(self, position: int, number: int) -> bytes: ...
 
 
-def _checksum(data: bytes) -> int:
+def checksum(data: bytes) -> int:
+    """CRC-32C, masked as in all of TensorFlow's files."""
     crc = google_crc32c.value(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def framed(data: bytes) -> bytes:
     return (
-        _HEAD.pack(len(data), _checksum(len(data).to_bytes(8, "little")))
+        _HEAD.pack(len(data), checksum(len(data).to_bytes(8, "little")))
         + data
-        + _FOOT.pack(_checksum(data))
+        + _FOOT.pack(checksum(data))
     )
 
 
@@ -55,14 +56,14 @@ def _next_record(file: BinaryIO | gzip.GzipFile, path: Path, number: int) -> byt
         return None
     if len(head) < _HEAD.size:
         raise _damaged(path, number, "the file is truncated")
-    length, checksum = _HEAD.unpack(head)
-    if checksum != _checksum(head[:8]) or length > _LARGEST:
+    length, stored = _HEAD.unpack(head)
+    if stored != checksum(head[:8]) or length > _LARGEST:
         cause = "the checksum of its length is wrong" + ", or this is no TFRecord" * (number == 0)
         raise _damaged(path, number, cause)
     data, foot = file.read(length), file.read(_FOOT.size)
     if len(foot) < _FOOT.size:
         raise _damaged(path, number, "the file is truncated")
-    if _FOOT.unpack(foot)[0] != _checksum(data):
+    if _FOOT.unpack(foot)[0] != checksum(data):
         raise _damaged(path, number, "its checksum is wrong")
     return data
 
@@ -84,7 +85,7 @@ class TFRecordFile:
         with path.open("rb") as file:
             head = file.read(_HEAD.size)
         # A plain file's first length may happen to start as gzip does.
-        is_plain = head[8:] == _FOOT.pack(_checksum(head[:8]))
+        is_plain = head[8:] == _FOOT.pack(checksum(head[:8]))
         self.gzipped = head.startswith(b"\x1f\x8b") and not is_plain
 
     def scan(self) -> Iterator[tuple[int, bytes]]:

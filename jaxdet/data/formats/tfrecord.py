@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import glob
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,7 +76,16 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         names = label_map.names if label_map else _learnt_names(index, oddities)
         class_names |= dict.fromkeys(names.values())
         readers[path] = functools.partial(_dataset, index, names, label_map)
-    return by_file(readers, tuple(class_names), folder.root, oddities)
+    if options.path or not options.files:
+        return by_file(readers, tuple(class_names), folder.root, oddities)
+
+    def joined(split: str) -> Dataset:
+        own = (os.path.expanduser(path) for name, path in options.files if name == split)
+        parts = [readers[Path(os.path.abspath(path))]() for path in own]
+        return Dataset.joined(parts, tuple(class_names))
+
+    splits = {split: functools.partial(joined, split) for split, _ in options.files}
+    return Source(tuple(class_names), splits, oddities=oddities)
 
 
 def _describe(features: Features) -> Entry:

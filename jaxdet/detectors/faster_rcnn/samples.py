@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from jaxdet import ops
 from jaxdet.ops.losses import box_losses
 from jaxdet.ops.matching import MATCHERS
+from jaxdet.ops.sampling import MiningSettings
 from jaxdet.structs import Instances, Scalars
 
 
@@ -54,12 +55,16 @@ def draw(
 def stage_loss(
     answers: Answers, class_losses: Float[Array, "b s"], stage: ConfigDict
 ) -> tuple[Scalars, Scalars]:
-    """Both terms are means over the batch's sampled boxes, negatives included."""
+    """Both terms are means over the sampled boxes, negatives included."""
     _, boxes, targets = answers.sample
     losses = box_losses(stage.box_loss, answers.codes, boxes, targets.boxes, stage.box_scales)
-    count = jnp.maximum(targets.class_weights.sum(), 1)
+    losses *= stage.box_weight * targets.box_weights
+    class_losses *= stage.class_weight * targets.class_weights
+    chosen = MiningSettings(**stage.mining).chosen(class_losses, losses, targets.match, boxes)
+    axis = 1 if stage.normalize == "image" else None
+    count = jnp.maximum(targets.class_weights.sum(axis), 1)
     terms = {
-        "class": (class_losses * targets.class_weights).sum() / count,
-        "box": stage.box_weight * (losses * targets.box_weights).sum() / count,
+        name: ((chosen * values).sum(axis) / count).mean()
+        for name, values in {"class": class_losses, "box": losses}.items()
     }
     return terms, {"positives": targets.box_weights.sum() / len(boxes)}

@@ -34,7 +34,7 @@ def _suits_winograd(layer: Section) -> bool:
 def prepare(config: ConfigDict, variables: Variables) -> Variables:
     """The form in which inference is fastest. A layer knows it by the variables it finds."""
     style = Style(**config.model.style)
-    if not style.tuned:
+    if not style.tuned or config.train.quantize.bits:
         return variables
     variables = folded(config.model, variables)
     if (jax.default_backend(), style.dtype) == ("cpu", "float32"):

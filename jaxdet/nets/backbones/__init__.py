@@ -3,6 +3,7 @@
 import functools
 
 from jaxdet.nets.backbones.base import Backbone, FeatureMap
+from jaxdet.nets.backbones.inception import InceptionV2
 from jaxdet.nets.backbones.mobilenet import MobileNetV1, MobileNetV2
 from jaxdet.nets.backbones.resnet import ResNet
 from jaxdet.nets.backbones.small import Small
@@ -17,6 +18,8 @@ BACKBONES = Parts(
     resnet34=functools.partial(ResNet, depth=34),
     resnet50=functools.partial(ResNet, depth=50),
     resnet101=functools.partial(ResNet, depth=101),
+    resnet152=functools.partial(ResNet, depth=152),
+    inception_v2=InceptionV2,
     vgg16=VGG16,
 )
 

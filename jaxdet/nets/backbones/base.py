@@ -18,6 +18,10 @@ class FeatureMap(struct.PyTreeNode):
     stride: int = struct.field(pytree_node=False)
 
 
+def luminance(images: Image) -> Image:
+    return (images * jnp.array([0.2989, 0.587, 0.114])).sum(-1, keepdims=True)
+
+
 class Backbone(nn.Module):
     """Stage `k` makes the map `ck`, of stride `2**k` unless it says otherwise."""
 
@@ -26,6 +30,7 @@ class Backbone(nn.Module):
     # Of the RGB input, once it is scaled to [0, 1]. These are ImageNet's.
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    greyscale: bool = False  # True: the normalised input is reduced to one channel.
 
     def stage(self, level: int, x: Image, train: bool) -> dict[str, FeatureMap]:
         """One stage's maps, with its output last."""
@@ -48,6 +53,7 @@ class Backbone(nn.Module):
     def __call__(self, images: Image, names: Sequence[str], train: bool) -> list[FeatureMap]:
         """The named maps of images in 0 to 255. Stages past the last of them are not built."""
         x = (images / 255 - jnp.array(self.mean)) / jnp.array(self.std)
+        x = luminance(x) if self.greyscale else x
         maps: dict[str, FeatureMap] = {}
         for level in range(1, 6):
             maps |= self._run(level, x, train)
