@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxdet.inference import Model
     from jaxdet.structs import Batch, Detector, Instances
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Batch",
     "Detector",

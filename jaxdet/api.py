@@ -15,6 +15,7 @@ from jaxdet.errors import UserError
 from jaxdet.inference import Model, abstract_variables
 from jaxdet.interop import foreign
 from jaxdet.interop.darknet.cfg import read_config
+from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
@@ -27,7 +28,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load_config(name: PathLike, overrides: Overrides | None = None) -> ConfigDict:
-    """A config from `FILE.py`, `FILE.cfg` or a built-in name, with an optional `:VARIANT`.
+    """A config from `FILE.py`, `FILE.cfg`, `FILE.config` or a built-in name[:VARIANT].
 
     `overrides` maps paths such as `train.steps` to values.
     """
@@ -44,6 +45,8 @@ def _given(
     overrides = overrides or {}
     if not isinstance(config, str | os.PathLike):
         return override(config, overrides)
+    if is_pipeline(config):
+        return read_project(Path(config).expanduser(), overrides, for_training=not weights).config
     if not _is_cfg(config):
         return config_files.load_config(config, overrides)
     tune_process()  # A cfg is scaled to the devices, and counting them starts JAX.
@@ -70,7 +73,15 @@ def train(
     folder = Workdir(workdir)
     folder.check_usable()
     begun = folder.read_config() if saved_steps(folder) else None
-    config = _given(config, overrides, begun=begun)
+    if is_pipeline(config):
+        project = read_project(Path(config).expanduser(), overrides or {})
+        project.require("train", "eval", "label_map")
+        if not begun:
+            project.require("checkpoint")
+        project.report()
+        config = project.config
+    else:
+        config = _given(config, overrides, begun=begun)
     foreign.prepare_training(config, begun["train"].get("seen", 0) if begun else None)
     loop.train(config, folder, _initial_weights)
     return load(workdir, config=config)
@@ -112,7 +123,7 @@ def load(
         named = {} if names is None else {"init.names": os.fspath(names)}
         given = _given(source, {**(overrides or {}), **named}, paths[0])
         return _fitted(given, foreign.whole_weights(paths, given))
-    is_config = isinstance(source, ConfigDict) or _is_cfg(source)
+    is_config = isinstance(source, ConfigDict) or _is_cfg(source) or is_pipeline(source)
     if is_config or str(source).endswith(":torchvision") or names is not None:
         raise UserError(
             "A config, or --names, goes with --weights (weights=). Else give a workdir."
@@ -125,7 +136,8 @@ def load(
     with watch_imports(allowed=None if trust_code else vouched):
         stored = complete(folder.read_config())
     resolved = override(stored, overrides or {})
-    chosen = dict(read_variables(folder, step, averaged=resolved.train.ema > 0) for step in steps)
+    is_averaged = resolved.train.ema > 0 and resolved.eval.averaged
+    chosen = dict(read_variables(folder, step, is_averaged) for step in steps)
     variables = averaged([*chosen.values()])
     mean = Weights(os.fspath(source), variables, resolved.data.class_names)
     return _fitted(resolved, mean, max(chosen))

@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxdet.config import as_plain, complete, default_config
+from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError, suggest
 
 Overrides = Mapping[str, Any]
@@ -44,7 +44,7 @@ def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None
         )
     if path.suffix != ".py":
         raise UserError(
-            f"--config: {path} is neither a .cfg nor a Python file that defines get_config()."
+            f"--config: {path} is not a .cfg, a .config, or a Python file with get_config()."
         )
     return override(_run(path, variant), overrides or {})
 
@@ -71,20 +71,6 @@ def _run(path: Path, variant: str) -> ConfigDict:
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"{path}: get_config() must return the config.")
     return config
-
-
-def as_python(config: ConfigDict) -> str:
-    """A config file that sets the fields in which this config differs from the defaults."""
-    usual, lines = as_plain(default_config()), []
-    for name, fields in as_plain(config).items():
-        for key, value in fields.items() if isinstance(fields, dict) else [("", fields)]:
-            if value != (usual[name].get(key) if key else usual[name]):
-                text = repr(value)
-                if isinstance(value, tuple) and value and isinstance(value[0], dict):
-                    text = "(\n" + "".join(f"        {part!r},\n" for part in value) + "    )"
-                lines.append(f"    config.{name}{'.' * bool(key)}{key} = {text}\n")
-    start = "import jaxdet\n\n\ndef get_config():\n    config = jaxdet.default_config()\n"
-    return "".join([start, *lines, "    return config\n"])
 
 
 def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> ConfigDict:

@@ -3,23 +3,25 @@
 import contextlib
 import copy
 import logging
+import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdet import detectors
+from jaxdet import detectors, devices
 from jaxdet.checking import anchors
 from jaxdet.checking.layers import Clusters, cluster, layers_of
 from jaxdet.data import audit, canvases, loader
-from jaxdet.data.dataset import Dataset, Oddities
+from jaxdet.data.dataset import Dataset, Example, Oddities
 from jaxdet.data.layout import rank
 from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
+from jaxdet.structs import Instances
 from jaxdet.training import start
 from jaxdet.training.step import make_step
 from jaxdet.viz import plots
@@ -101,7 +103,8 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     whole.data.size = canvases.extent(config.data)
     report = anchors.examine(boxes, views, whole, *grids(whole)) if grids else None
     remarks = audit.remarks(training, scored, boxes)
-    if not Path(config.init.checkpoint).expanduser().exists():
+    checkpoint = os.path.expanduser(config.init.checkpoint or ".")
+    if not any(os.path.exists(checkpoint + ending) for ending in ("", ".index")):
         remarks.append(
             f"init.checkpoint is not here, and a new run needs it: {config.init.checkpoint}"
         )
@@ -109,6 +112,19 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     layers = layers_of(config, len(training.class_names)) if is_yolo else []
     clusters = cluster(boxes, config, layers) if is_yolo else None
     return ConfigAudit(config, training, boxes, remarks, report, layers, clusters)
+
+
+def try_network(config: ConfigDict) -> int:
+    """Trace a training step without data, for `init.classes`. Gives the count of parameters."""
+    config = copy.deepcopy(config)
+    config.train.update(steps=config.train.steps or 1, batch_size=devices.round_up(1), accumulate=1)
+    detector = detectors.build(config, config.init.classes)
+    state, side = start.abstract_state(config, detector), config.data.mask_side
+    truth = Instances.of([0, 0, 1, 1], [0], masks=np.ones((1, side, side), np.uint8))
+    example = Example("", np.zeros((*config.data.size, 3), np.uint8), truth)
+    item, _ = loader.place(example, config.data, canvases.canvas_for(config.data.size, config.data))
+    make_step(config, detector).trace(state, loader.collate([item], 1, config.train.batch_size))
+    return sum(x.size for x in jax.tree.leaves(state.variables["params"]))
 
 
 def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:

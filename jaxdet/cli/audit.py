@@ -16,7 +16,32 @@ from jaxdet.cli.tables import plain_console, print_table
 from jaxdet.data.audit import TINY
 from jaxdet.data.tiles import tile_size
 from jaxdet.detectors.yolo.network import Described
+from jaxdet.interop.tfod.project import Project
 from jaxdet.nets.darknet import shape_text
+
+
+def print_account(project: Project) -> None:
+    console, by_reason = plain_console(), collections.defaultdict(list)
+    for entry in project.account:
+        by_reason[entry.reason].append(f"{entry.field}{': ' * bool(entry.value)}{entry.value}")
+    applied = by_reason.pop("", [])
+    console.print(f"{project.path}\n\nApplied: {len(applied)}", style="bold")
+    console.out("\n".join(f"  {line}" for line in applied))
+    console.print(f"\nWith no effect: {len(project.account) - len(applied)}", style="bold")
+    for reason, lines in by_reason.items():
+        console.out("\n".join([f"  Since {reason}:", *(f"    {line}" for line in lines)]))
+    if project.absent:
+        console.print("\nNot at hand, and needed for training:", style="bold")
+        console.out("\n".join(f"  {message}" for _, message in project.absent))
+    console.print()
+
+
+def print_network(config: ConfigDict, parameters: int) -> None:
+    plain_console().print(
+        f"The config can run: {config.model.name} on {config.model.backbone.name}, with "
+        f"{parameters:,} parameters for {config.init.classes} classes.\n"
+        "To audit a dataset too, give --config.data.path."
+    )
 
 
 def print_data(audit: DataAudit) -> None:

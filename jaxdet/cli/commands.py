@@ -13,13 +13,15 @@ from jaxdet.cli.exporting import export
 from jaxdet.cli.models import load_model
 from jaxdet.cli.scoring import evaluate
 from jaxdet.cli.tables import print_scores
-from jaxdet.config_files import as_python, override
+from jaxdet.config_files import override
+from jaxdet.config_writing import as_python
 from jaxdet.data import converting
 from jaxdet.data.formats import FORMATS
 from jaxdet.data.opening import absolute
 from jaxdet.data.splits import Splits, source_options
 from jaxdet.detectors.yolo import is_classifier
 from jaxdet.errors import UserError
+from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.prediction import RESULTS, predict_files
 from jaxdet.runtime import cache_dir, tune_process
@@ -57,8 +59,16 @@ def check(flags: Namespace) -> None:
     from jaxdet.cli import audit
 
     tune_process()
-    config = load_config(flags.config, flags.overrides)
-    if config.init.classes and not config.data.path:  # A cfg alone says all about its network.
+    if is_pipeline(flags.config):
+        project = read_project(Path(flags.config).expanduser(), flags.overrides)
+        config = project.config
+        audit.print_account(project)
+        if any(need != "checkpoint" for need, _ in project.absent):
+            audit.print_network(config, checking.try_network(config))
+            return
+    else:
+        config = load_config(flags.config, flags.overrides)
+    if config.model.name == "yolo" and config.init.classes and not config.data.path:
         audit.print_layers(config, layers_of(config, config.init.classes))
         print("\nTo audit a dataset too, give --config.data.path.")
         return
@@ -91,6 +101,10 @@ def convert(flags: Namespace) -> None:
     if not flags.config and "data.path" not in overrides:
         raise UserError("convert needs a dataset: give --input, or a --config.")
     config = load_config(flags.config, overrides) if flags.config else override({}, overrides)
+    if is_pipeline(flags.config):
+        read_project(Path(flags.config).expanduser(), overrides).require(
+            "train", "eval", "label_map"
+        )
     folder = Path(flags.output).expanduser()
     converting.check_destination(folder)
     _refuse_inside(folder, config)

@@ -11,7 +11,10 @@ import jaxdet
 from jaxdet.errors import UserError, suggest
 
 _OVERRIDES = "--config.a.b=VALUE overrides any field of the config."
-_CONFIG = "FILE.py, Darknet's FILE.cfg, or a built-in name such as ssd; with an optional :VARIANT"
+_CONFIG = (
+    "FILE.py, Darknet's FILE.cfg, or a built-in name such as ssd, with an optional :VARIANT; or "
+    "the TF Object Detection API's pipeline.config"
+)
 _WRITTEN = ("coco", "voc", "yolo", "tfrecord", "tfds", "config")
 
 
@@ -42,6 +45,16 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     evaluate.add_argument(
         "--valid", metavar="DIR", help="also write the VOC and COCO files of Darknet's valid here"
     )
+    evaluate.add_argument(
+        "--follow", action="store_true", help="score each checkpoint of a run as it appears"
+    )
+    evaluate.add_argument(
+        "--timeout",
+        type=float,
+        default=3600,
+        metavar="SECONDS",
+        help="how long --follow waits for the next (default: 3600)",
+    )
     predict = command("predict", "Detect in an image, or in every image under a folder.")
     predict.add_argument("--input", required=True, metavar="PATH")
     predict.add_argument(
@@ -57,7 +70,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     check.add_argument("--config", required=True, help=_CONFIG)
     check.add_argument("--output", metavar="DIR", help="for the pictures (default: in the cache)")
     check.add_argument("--workdir", metavar="DIR", help="the same as --output=DIR/check")
-    convert = command("convert", "Write a dataset in another format, or a cfg as a config.")
+    convert = command("convert", "Write a dataset in another format, or a config as Python.")
     convert.add_argument("--input", metavar="PATH", help="the dataset, as in data.path")
     convert.add_argument("--config", help="a config whose dataset to take, in place of --input")
     convert.add_argument("--format", required=True, choices=_WRITTEN)
@@ -85,9 +98,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "--weights",
             metavar="FILE",
             action="append",
-            help="Darknet's or torchvision's, with their --config; repeat it for a mean",
+            help="TensorFlow's, Darknet's or torchvision's, with --config; repeat it for a mean",
         )
-        sub.add_argument("--names", metavar="FILE", help="the classes of --weights, one a line")
+        sub.add_argument("--names", metavar="FILE", help="the classes of --weights, or a label map")
         sub.add_argument(
             "--checkpoint",
             default="best",

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def load_model(flags: Namespace) -> Model:
     if flags.weights is not None and not flags.config:
         raise UserError(
-            "--weights needs its --config: a .cfg, or one like faster_rcnn:torchvision."
+            "--weights needs its --config: a .cfg, a .config, or one like faster_rcnn:torchvision."
         )
     if flags.config and flags.workdir:
         log.info("Fields come from the workdir and from overrides; --config only vouches for code.")

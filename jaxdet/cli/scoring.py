@@ -16,12 +16,14 @@ from jaxdet.config import complete
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.formats import coco_json
 from jaxdet.data.layout import TRAINING
-from jaxdet.data.splits import HOLDOUT, Splits
+from jaxdet.data.splits import HOLDOUT, SAMPLE, Splits
 from jaxdet.data.writers import coco, valid
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
+from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.structs import Instances
+from jaxdet.training.scoring import await_checkpoint, follow
 from jaxdet.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,11 @@ log = logging.getLogger(__name__)
 
 def evaluate(flags: Namespace) -> None:
     scores_file, results_file = (_result_file(flags, name) for name in ("json", "results"))
+    if flags.follow:
+        _follow(flags, scores_file)
+        return
+    if flags.weights and is_pipeline(flags.config) and flags.split not in ("train", SAMPLE):
+        read_project(Path(flags.config).expanduser(), flags.overrides).require("eval")
     model = load_model(flags)
     if (results_file or flags.valid) and model.class_names != model.config.data.class_names:
         raise UserError("Result files need classes, and proposals have none. Use predict.")
@@ -47,9 +54,7 @@ def evaluate(flags: Namespace) -> None:
         files = ", ".join(Path(path).name for path in flags.weights or ())
         title = f"{files or f'Step {model.step}'} on '{split}', {len(dataset)} images"
         print_scores(scores, model, title, dataset.most_objects())
-        if scores_file:
-            scores_file.parent.mkdir(parents=True, exist_ok=True)
-            scores_file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+        _write_scores(scores_file, scores)
     else:
         log.warning("The split '%s' has no labels: its results are written, but not scored.", split)
         detections = _detect(model, dataset, record)
@@ -58,6 +63,26 @@ def evaluate(flags: Namespace) -> None:
         results.write(results_file)
     for name, content in valid.result_files(dataset, detections).items() if output else ():
         output.write(name, content)
+
+
+def _write_scores(file: Path | None, scores: dict[str, float]) -> None:
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+
+
+def _follow(flags: Namespace, scores_file: Path | None) -> None:
+    """It may start before the run does."""
+    if not flags.workdir or flags.results or flags.valid or flags.checkpoint != "best":
+        raise UserError("--follow takes a --workdir, and no --results, --valid or --checkpoint.")
+    if not flags.timeout >= 0:
+        raise UserError(f"--timeout is {flags.timeout}. Give the seconds to wait.")
+    workdir = Workdir(flags.workdir)
+    log.info("Following %s.", workdir.path)
+    await_checkpoint(workdir, 0, flags.timeout)
+    model = load_model(Namespace(**vars(flags) | dict(checkpoint="latest")))
+    for figures in follow(model, workdir, *_to_score(flags, model, False), flags.timeout):
+        _write_scores(scores_file, {k: x for k, x in figures.items() if not k.startswith("loss")})
 
 
 def _detect(
@@ -84,7 +109,7 @@ def _to_score(flags: Namespace, model: Model, only_detect: bool) -> tuple[str, D
         )
     if only_detect and not flags.json and not len(splits.split(split).objects):
         return split, splits.split(split).for_model(data.class_names)
-    dataset = model.for_scoring(splits.split(split), f"The split '{split}'")
+    dataset = model.for_scoring(splits.thinned(split), f"The split '{split}'")
     if not is_other:
         splits.warn_if_trained_on(split)
     elif stored and os.path.exists(stored["data"]["path"]):  # Another dataset may repeat that one.

@@ -13,6 +13,8 @@ from jaxdet.inference import abstract_variables
 from jaxdet.interop import state_dicts, torchvision
 from jaxdet.interop.darknet import training
 from jaxdet.interop.darknet import weights as darknet
+from jaxdet.interop.tfod import checkpoint as tf_checkpoint
+from jaxdet.interop.tfod import weights as tfod
 from jaxdet.transfer import Weights, averaged, check_fit, shapes
 
 log = logging.getLogger(__name__)
@@ -21,9 +23,22 @@ log = logging.getLogger(__name__)
 def file_of(checkpoint: str) -> Path | None:
     """The file that `init.checkpoint` names. None: it names a workdir, or nothing."""
     path = Path(checkpoint).expanduser()
+    if checkpoint and (table := tf_checkpoint.locate(path)):
+        return table
     is_named_so = path.suffix.lower() in (*state_dicts.SUFFIXES, ".weights", ".backup")
     is_named_so |= ".conv." in path.name
     return path if path.is_file() or (is_named_so and not path.is_dir()) else None
+
+
+def _tensorflow(path: Path, config: ConfigDict) -> Path | None:
+    """The table of the TensorFlow checkpoint there. A config of the TF API takes nothing else."""
+    table = tf_checkpoint.locate(path)
+    if not table and config.init.system:
+        raise UserError(
+            f"There is no TensorFlow checkpoint at {path}.\nGive the start that its files share, "
+            "such as ckpt-0 for ckpt-0.index, or their folder."
+        )
+    return table
 
 
 def _is_darknet(path: Path, config: ConfigDict) -> bool:
@@ -54,6 +69,8 @@ def prepare_training(config: ConfigDict, seen: int | None = None) -> None:
 
 
 def initial_weights(path: Path, config: ConfigDict) -> Weights:
+    if table := _tensorflow(path, config):
+        return tfod.read_weights(table, config, whole=False)
     if _is_darknet(path, config):
         weights, header = darknet.read_weights(path, config, whole=False)
         if 0 < header.seen < config.train.steps * config.train.batch_size and not config.train.seen:
@@ -80,6 +97,14 @@ def whole_weights(paths: Sequence[Path], config: ConfigDict) -> Weights:
 
 
 def _whole(path: Path, config: ConfigDict) -> Weights:
+    if table := _tensorflow(path, config):
+        weights = tfod.read_weights(table, config, whole=True)
+        config.data.class_names = weights.class_names
+        config.data.class_ids = tuple(range(1, 1 + len(weights.class_names)))
+        if config.train.quantize.bits:
+            log.warning("TensorFlow's ranges of activations are not read: this runs in float.")
+            config.train.quantize.bits = 0
+        return weights
     if path.is_dir():
         raise UserError(f"--weights: {path} is a folder. Open a training run with --workdir.")
     if _is_darknet(path, config):

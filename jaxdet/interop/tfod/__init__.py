@@ -1,0 +1,1 @@
+"""The TensorFlow Object Detection API's files: `pipeline.config` and checkpoints."""

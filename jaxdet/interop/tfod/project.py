@@ -1,0 +1,204 @@
+"""A `pipeline.config` as a config: its five sections, and the files that they name."""
+
+import filecmp
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ml_collections import ConfigDict
+
+from jaxdet.config import default_config
+from jaxdet.config_files import Overrides, override
+from jaxdet.data.formats import tfrecord
+from jaxdet.data.splits import HOLDOUT, SAMPLE
+from jaxdet.errors import UserError, first_few
+from jaxdet.interop.tfod import checkpoint, training
+from jaxdet.interop.tfod.faster_rcnn import read_faster_rcnn
+from jaxdet.interop.tfod.pipeline import Entry, Fields, Pipeline
+from jaxdet.interop.tfod.ssd import read_ssd
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = (".config", ".pbtxt", ".prototxt", ".txt")
+Need = Literal["train", "eval", "label_map", "checkpoint"]
+_MENDS: dict[Need, str] = {
+    "train": "--config.data.path=DATASET",
+    "eval": "--config.data.path=DATASET",
+    "label_map": "--config.data.label_map=FILE",
+    "checkpoint": "--config.init.checkpoint=PATH; an empty one starts from scratch",
+}
+
+
+def is_pipeline(config: object) -> bool:
+    if not isinstance(config, str | os.PathLike):
+        return False
+    return (path := Path(config).expanduser()).suffix.lower() in _SUFFIXES and not path.is_dir()
+
+
+class Project(NamedTuple):
+    path: Path
+    config: ConfigDict
+    account: list[Entry]
+    absent: list[tuple[Need, str]]  # What the file names and is not here, each with a message.
+
+    def require(self, *needs: Need) -> None:
+        for need, message in self.absent:
+            if need in needs:
+                raise UserError(f"{message}\nMend the path, or give {_MENDS[need]}.")
+
+    def report(self) -> None:
+        """What someone who trains should know."""
+        if inert := [entry.field.rpartition(".")[2] for entry in self.account if entry.reason]:
+            names = first_few(list(dict.fromkeys(inert)), 40)
+            log.info("%s: no effect here (`check` says why): %s.", self.path.name, names)
+        optimizer, steps = self.config.optimizer, self.config.train.steps
+        total = optimizer.curve.total_steps if optimizer.schedule == "tfod" else 0
+        if total and steps and steps != total:
+            log.warning(
+                "The learning rate reaches 0 at step %d, and the run ends at %d. To fit the one to "
+                "the other, add --config.optimizer.schedule=cosine.", total, steps,
+            )  # fmt: skip
+
+
+class _Paths:
+    """Looks from the working directory, and then from the config's folder."""
+
+    def __init__(self, config: Path) -> None:
+        self.folder, self.absent = config.parent, list[tuple[Need, str]]()
+
+    def locate(self, text: str, exists: Callable[[Path], object]) -> str | None:
+        path = Path(text.replace("\\", "/")).expanduser()
+        places = () if "://" in text else (path, self.folder / path)
+        return next((os.fspath(place) for place in places if exists(place)), None)
+
+    def find(
+        self, need: Need, owner: Fields, field: str, text: str, exists: Callable[[Path], object]
+    ) -> str:
+        """The text as it stands, if it leads nowhere."""
+        if found := self.locate(text, exists):
+            return found
+        cause = f"which is neither under the working directory nor under {self.folder.absolute()}"
+        if "PATH_TO_BE_CONFIGURED" in text:
+            cause = "a placeholder that was never filled in"
+        elif "://" in text:
+            cause = "and only local files are read"
+        elif re.search(r"[\x00-\x1f]", text):
+            cause = "where a backslash was read as an escape; use forward slashes"
+        elif os.path.isabs(text):
+            cause = "which does not exist"
+        self.absent.append((need, str(owner.error(field, f"is {text!r}, {cause}."))))
+        return text
+
+
+def _split_names(readers: tuple[Fields, ...]) -> list[str]:
+    """Their own names, made safe for a folder, and distinct."""
+    names = list[str]()
+    for reader in readers:
+        name = re.sub(r"[^\w-]", "_", reader.name) or "val"
+        while name in (*names, "train", HOLDOUT, SAMPLE):
+            name += f"_{len(names)}"
+        names.append(name)
+    return names
+
+
+def _records(paths: _Paths, need: Need, reader: Fields) -> list[str]:
+    _, source = reader.choice("tf_record_input_reader", default="tf_record_input_reader")
+    if not source.input_path:
+        paths.absent.append((need, str(source.error("input_path", "is not set."))))
+    return [
+        paths.find(need, source, f"input_path[{i}]", text, tfrecord.shards)
+        for i, text in enumerate(source.input_path)
+    ]
+
+
+def _read_label_map(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
+    """It names the classes of a checkpoint, and those of the records unless others are given."""
+    readers = [r for r in (root.train_input_reader, *root.eval_input_reader) if r.label_map_path]
+    found = [paths.locate(reader.label_map_path, Path.is_file) for reader in readers]
+    first = next(filter(None, found), "")
+    for reader, path in zip(readers, found, strict=True):
+        if "data.label_map" in overrides:
+            reader.ignore("data.label_map takes its place", "label_map_path")
+        elif first and not (path and filecmp.cmp(path, first, shallow=False)):
+            reader.ignore(f"{first} serves all splits", "label_map_path")
+        elif not first and {"data.path", "data.files"} & set(overrides):
+            reader.ignore("an override names the data", "label_map_path")
+    config.init.names = overrides.get("data.label_map", first)
+    if "data.path" not in overrides:
+        config.data.label_map = first
+    if readers and not (first or {"data.path", "data.files", "data.label_map"} & set(overrides)):
+        field, text = "label_map_path", readers[0].label_map_path
+        config.data.label_map = paths.find("label_map", readers[0], field, text, Path.is_file)
+
+
+def _read_inputs(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
+    trained, scored = root.train_input_reader, root.eval_input_reader
+    trained.ignore("the split is called train", "name")
+    if trained.num_epochs and config.train.steps:
+        raise trained.error("num_epochs", "and train_config.num_steps both end the run. Keep one.")
+    if trained.num_epochs:
+        config.train.update(epochs=trained.num_epochs, min_steps=1)
+    for reader in scored:
+        reader.ignore("scoring takes each image once", "num_epochs")
+        config.eval.stride = max(scored[0].sample_1_of_n_examples, 1)
+        if max(reader.sample_1_of_n_examples, 1) != config.eval.stride:
+            raise reader.refuse("sample_1_of_n_examples", "All readers need the same number.")
+    if "data.path" in overrides or "data.files" in overrides:
+        for reader in (trained, *scored):
+            reader.ignore("an override names the data", *reader.names("tf_record|external|name"))
+        return
+    config.data.eval_splits = names = tuple(_split_names(scored))
+    config.data.files = tuple(("train", path) for path in _records(paths, "train", trained))
+    for name, reader in zip(names, scored, strict=True):
+        config.data.files += tuple((name, path) for path in _records(paths, "eval", reader))
+
+
+def _read_start(config: ConfigDict, train: Fields, paths: _Paths, overrides: Overrides) -> None:
+    if overrides.get("init.backbone") and not overrides.get("init.checkpoint"):
+        train.ignore("init.backbone takes its place", "fine_tune_checkpoint")
+        _suit_timm(config)
+    elif "init.checkpoint" in overrides:
+        train.ignore("init.checkpoint takes its place", "fine_tune_checkpoint")
+    elif text := train.fine_tune_checkpoint:
+        field = "fine_tune_checkpoint"
+        config.init.checkpoint = paths.find("checkpoint", train, field, text, checkpoint.locate)
+
+
+def _suit_timm(config: ConfigDict) -> None:
+    """ImageNet weights from timm learnt with another scaling of the input, and other padding."""
+    backbone, style = config.model.backbone, config.model.get("backbone_style", {})
+    for name in {"mean", "std", "layout", "activation", "sum_activation"} & set(backbone):
+        del backbone[name]
+    config.model.backbone_style = {**style, "padding": "symmetric", "norm_epsilon": 1e-5}
+    config.data.fill, config.init.system = (), ""
+
+
+def read_project(path: Path, overrides: Overrides, for_training: bool = True) -> Project:
+    """Without `for_training`, records and label maps that are not here are left out."""
+    pipeline, config = Pipeline(path), default_config()
+    root, paths = pipeline.root, _Paths(path)
+    kind, model = root.model.choice("ssd", "faster_rcnn")
+    if model.num_classes < 1:
+        raise model.error("num_classes", "needs to be 1 or more.")
+    config.init.classes = model.num_classes
+    (read_ssd if kind == "ssd" else read_faster_rcnn)(config, model)
+    training.read_training(config, root.train_config)
+    training.read_evaluation(config, root.eval_config)
+    if root.has("graph_rewriter"):
+        training.read_rewriter(config, root.graph_rewriter)
+    _read_label_map(config, root, paths, overrides)
+    _read_inputs(config, root, paths, overrides)
+    _read_start(config, root.train_config, paths, overrides)
+    if not for_training:
+        here = tuple(pair for pair in config.data.files if tfrecord.shards(Path(pair[1])))
+        config.data.files = here or config.data.files
+        config.data.label_map = config.data.label_map and config.init.names
+    try:
+        override(config, {})
+    except UserError as error:
+        raise UserError(f"{path} gives a config that cannot run. {error}") from error
+    training.read_frozen(config, root.train_config)
+    return Project(path, override(config, overrides), pipeline.account(), paths.absent)
