@@ -11,6 +11,7 @@ from flax import traverse_util
 
 from jaxdet.conventions import respelt
 from jaxdet.errors import UserError, first_few
+from jaxdet.nets.quantization import is_range
 from jaxdet.structs import Tensor, Variables
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,8 @@ def transfer(
             check_fit(weights, fresh)
     skipped = [name for name in theirs if outcomes.get(name, "fresh") == "fresh"]
     log.info("Starting from %s.\n%s", weights.origin, _table(outcomes, skipped))
-    if started := [name for name, outcome in outcomes.items() if outcome == "fresh"]:
+    started = [name for name, outcome in outcomes.items() if outcome == "fresh"]
+    if started := [name for name in started if not is_range((name,))]:  # Those are soon learnt.
         log.warning("Arrays that start fresh: %s", first_few(started))
     if skipped:
         listed = [f"{_title(weights, name)} {theirs[name].shape}" for name in skipped]

@@ -21,9 +21,11 @@ from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
+from jaxdet.inference import abstract_variables
 from jaxdet.structs import Instances
 from jaxdet.training import start
 from jaxdet.training.step import make_step
+from jaxdet.transfer import Weights
 from jaxdet.viz import plots
 from jaxdet.viz.drawing import draw, encode, sheet
 
@@ -125,6 +127,14 @@ def try_network(config: ConfigDict) -> int:
     item, _ = loader.place(example, config.data, canvases.canvas_for(config.data.size, config.data))
     make_step(config, detector).trace(state, loader.collate([item], 1, config.train.batch_size))
     return sum(x.size for x in jax.tree.leaves(state.variables["params"]))
+
+
+def try_start(config: ConfigDict, weights: Weights) -> None:
+    """Stop if a run could not start from them. Their own classes stand in for the data's."""
+    config = copy.deepcopy(config)
+    config.data.class_names = weights.class_names
+    shapes = abstract_variables(config, detectors.build(config, len(weights.class_names)))
+    start.transferred(config, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), weights)
 
 
 def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:

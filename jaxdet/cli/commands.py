@@ -21,6 +21,7 @@ from jaxdet.data.opening import absolute
 from jaxdet.data.splits import Splits, source_options
 from jaxdet.detectors.yolo import is_classifier
 from jaxdet.errors import UserError
+from jaxdet.interop import foreign
 from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.prediction import RESULTS, predict_files
@@ -63,6 +64,8 @@ def check(flags: Namespace) -> None:
         project = read_project(Path(flags.config).expanduser(), flags.overrides)
         config = project.config
         audit.print_account(project)
+        if (file := foreign.file_of(config.init.checkpoint)) and file.is_file():
+            checking.try_start(config, foreign.initial_weights(file, config))
         if any(need != "checkpoint" for need, _ in project.absent):
             audit.print_network(config, checking.try_network(config))
             return
@@ -123,6 +126,11 @@ def _convert_config(flags: Namespace, overrides: dict[str, str]) -> None:
         raise UserError("--format=config needs a --config, and an --output that ends in .py.")
     if path.exists():
         raise UserError(f"--output: {path} exists. Choose another name.")
+    if is_pipeline(flags.config):
+        project = read_project(Path(flags.config).expanduser(), overrides)
+        project.report()
+        for _, message in project.absent:
+            log.warning("%s", message)
     text = as_python(load_config(flags.config, overrides))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

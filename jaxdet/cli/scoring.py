@@ -35,7 +35,10 @@ def evaluate(flags: Namespace) -> None:
         _follow(flags, scores_file)
         return
     if flags.weights and is_pipeline(flags.config) and flags.split not in ("train", SAMPLE):
-        read_project(Path(flags.config).expanduser(), flags.overrides).require("eval")
+        project = read_project(Path(flags.config).expanduser(), flags.overrides, for_training=False)
+        project.require("eval")
+        if not flags.names:
+            project.require("label_map")
     model = load_model(flags)
     if (results_file or flags.valid) and model.class_names != model.config.data.class_names:
         raise UserError("Result files need classes, and proposals have none. Use predict.")

@@ -13,7 +13,7 @@ from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.structs import Instances
 from jaxdet.training import checkpoints
-from jaxdet.training.journal import Journal, last_step
+from jaxdet.training.journal import Journal, last_step, read_scores
 from jaxdet.training.workdir import Workdir
 from jaxdet.viz.drawing import draw, sheet
 
@@ -67,6 +67,9 @@ def follow(
     """
     own, config = Workdir(workdir.path / "followed" / name), model.config
     with own.claim(), contextlib.closing(Journal(own, done := last_step(own))) as journal:
+        if done:
+            log.info("Checkpoints up to step %d have their scores, in %s.", done, own.metrics)
+            yield read_scores(own, done, name)
         while done < workdir.read_config()["train"]["steps"]:
             if not (steps := await_checkpoint(workdir, done, timeout)):
                 log.warning("No new checkpoint for %g seconds. Stopping.", timeout)

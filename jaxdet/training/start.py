@@ -27,7 +27,7 @@ from jaxdet.structs import Detector, Variables
 from jaxdet.training.checkpoints import read_state, read_variables
 from jaxdet.training.step import TrainState, initial_state
 from jaxdet.training.workdir import Workdir
-from jaxdet.transfer import Shapes, Weights, only, shapes, transfer
+from jaxdet.transfer import Weights, only, shapes, transfer
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +106,8 @@ def initial_variables(
     # This runs once, so optimising it would take several times longer than it saves.
     init = jax.jit(detector.init, compiler_options={"xla_backend_optimization_level": 0})
     variables = init(jax.random.key(config.seed), blank_images(config))
-    ours, taken = flatten_dict(variables), {}
-    if weights:
-        names = config.data.class_names
-        taken = flatten_dict(transfer(variables, names, *_transferable(config, variables, weights)))
+    ours = flatten_dict(variables)
+    taken = flatten_dict(transferred(config, variables, weights)) if weights else {}
     lacking = [p for p in ours if p[1] == "backbone" and p not in taken and not is_range(p)]
     if config.init.backbone and "backbone" not in config.model:
         raise UserError(
@@ -129,8 +127,8 @@ def initial_variables(
     return unflatten_dict(ours | taken)
 
 
-def _transferable(config: ConfigDict, fresh: Variables, weights: Weights) -> tuple[Weights, Shapes]:
-    """Those of `init.parts` whose classes can be told apart; and the shapes with a class more."""
+def transferred(config: ConfigDict, fresh: Variables, weights: Weights) -> Variables:
+    """The stored arrays that fit, of `init.parts`; less any whose classes cannot be told apart."""
     names = config.data.class_names
     if parts := config.init.parts:
         paths = flatten_dict(fresh)
@@ -143,7 +141,7 @@ def _transferable(config: ConfigDict, fresh: Variables, weights: Weights) -> tup
         steady = {name: x for name, x in shapes(fresh).items() if x == wider[name]}
         like = unflatten_dict(steady, sep="/")
         weights = weights._replace(variables=only(weights.variables, like))
-    return weights, wider
+    return transfer(fresh, names, weights, wider)
 
 
 def placed(config: ConfigDict, variables: Variables) -> TrainState:

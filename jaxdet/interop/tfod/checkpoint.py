@@ -63,7 +63,7 @@ def locate(path: Path) -> Path | None:
     prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
     if (index := Path(f"{prefix}.index")).is_file():
         return index
-    return path if _is_table(path) or (path.suffix == ".ckpt" and path.is_file()) else None
+    return path if _is_table(path) else None
 
 
 class _DamagedError(Exception):

@@ -32,9 +32,12 @@ class Entry(NamedTuple):
 
 
 @functools.cache
+def _classes() -> dict[str, Any]:
+    return message_classes(Path(__file__).with_name("pipeline.schema").read_text(encoding="utf-8"))
+
+
 def pipeline_class() -> Any:
-    notation = Path(__file__).with_name("pipeline.schema").read_text(encoding="utf-8")
-    return message_classes(notation)["TrainEvalPipelineConfig"]
+    return _classes()["TrainEvalPipelineConfig"]
 
 
 def _plain(field: Any, value: Any) -> Any:
@@ -56,6 +59,7 @@ class Pipeline:
     def __init__(self, path: Path) -> None:
         self.path, self.read, self.reasons = path, set[str](), dict[str, str]()
         self.places, self._remarks = dict[str, str](), list[Entry]()
+        self._counts, self._choices = collections.Counter[str](), dict[str, str]()
         if not path.is_file():
             raise UserError(f"--config: there is no file {path}.")
         if path.stat().st_size > _MAX_BYTES:
@@ -83,7 +87,6 @@ class Pipeline:
         """Walk a message that has parsed, to learn where its fields are, and which are unknown."""
         if depth > MAX_DEPTH:
             raise RecursionError
-        counts = collections.Counter[str]()
         while not (tokens.AtEnd() or tokens.TryConsume("}") or tokens.TryConsume(">")):
             place, name = _place(tokens.ParseError("")), tokens.token
             field = kind.fields_by_name.get(name) if kind else None
@@ -92,16 +95,18 @@ class Pipeline:
             tokens.TryConsume(":")
             if kind and not field:
                 self._unknown(prefix, name, tokens.token, kind.fields_by_name)
-            elif field and counts[name] and not (field.is_repeated or field.message_type):
-                self._remarks.append(Entry(prefix + name, "", f"it is set again{place}"))
+            elif field:
+                self._note_replaced(prefix, field, place)
             is_list = tokens.TryConsume("[")
             while not (tokens.AtEnd() or (is_list and tokens.TryConsume("]"))):
-                path = prefix + name + (f"[{counts[name]}]" if field and field.is_repeated else "")
-                counts[name] += 1
+                path = prefix + name
+                self._counts[path] += 1
+                path += f"[{self._counts[path] - 1}]" if field and field.is_repeated else ""
                 self.places[path] = _place(tokens.ParseError("")) if is_list else place
                 if tokens.TryConsume("{") or tokens.TryConsume("<"):
                     inner = field and field.message_type
-                    self._locate(tokens, inner and inner.fields and inner, f"{path}.", depth + 1)
+                    inner = None if inner and inner.name == "Any" else inner
+                    self._locate(tokens, inner, f"{path}.", depth + 1)
                 elif tokens.token.startswith(("'", '"')):
                     tokens.ConsumeByteString()
                 else:
@@ -111,8 +116,21 @@ class Pipeline:
                 tokens.TryConsume(",")
             _ = tokens.TryConsume(",") or tokens.TryConsume(";")
 
+    def _note_replaced(self, prefix: str, field: Any, place: str) -> None:
+        """As in TensorFlow, the last of two values counts, and so does the last alternative."""
+        before = self._choices.get(prefix, field.name) if field.containing_oneof else field.name
+        if before != field.name:
+            why = f"a block holds one alternative, and {field.name} comes later in it"
+            self._remarks.append(Entry(prefix + before, "", why))
+        elif self._counts[prefix + before] and not (field.is_repeated or field.message_type):
+            self._remarks.append(Entry(prefix + before, "", f"it is set again{place}"))
+        if field.containing_oneof:
+            self._choices[prefix] = field.name
+
     def _unknown(self, prefix: str, name: str, value: str, known: Collection[str]) -> None:
         """A field of a later version can be passed over only if it cannot touch the model."""
+        if any(name in kind.DESCRIPTOR.fields_by_name for kind in _classes().values()):
+            raise self.error(prefix + name, "belongs in another block. Check the braces around it.")
         is_slip = difflib.get_close_matches(name, known, cutoff=0.85)
         if is_slip or not (_OFF.fullmatch(value) or prefix == "eval_config."):
             hint = suggest(name, known) if is_slip or not prefix else "Remove it."
@@ -158,6 +176,8 @@ def _syntax_error(path: Path, lines: list[str], error: text_format.ParseError) -
         hint = "Use straight quotes."
     elif "\\" in line:
         hint = "Write paths with forward slashes."
+    elif found := re.search(r'Enum type "(\w+)\.Value"', str(error)):
+        hint = suggest("", _classes()[found[1]].Value.keys())
     cause = str(error).split(" : ", 1)[-1].removeprefix(f"'{line}': ")[:200]
     return UserError(f"{path}{_place(error)}: {cause}\n{hint}")
 

@@ -1,5 +1,6 @@
 """A `pipeline.config` as a config: its five sections, and the files that they name."""
 
+import contextlib
 import filecmp
 import logging
 import os
@@ -10,15 +11,20 @@ from typing import Literal, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jaxdet.config import default_config
+from jaxdet.config import complete, default_config
 from jaxdet.config_files import Overrides, override
+from jaxdet.data.dataset import Oddities
 from jaxdet.data.formats import tfrecord
+from jaxdet.data.formats.label_map import read_label_map
+from jaxdet.data.options import ReadOptions
 from jaxdet.data.splits import HOLDOUT, SAMPLE
 from jaxdet.errors import UserError, first_few
 from jaxdet.interop.tfod import checkpoint, training
+from jaxdet.interop.tfod.augment import augmentations
 from jaxdet.interop.tfod.faster_rcnn import read_faster_rcnn
 from jaxdet.interop.tfod.pipeline import Entry, Fields, Pipeline
 from jaxdet.interop.tfod.ssd import read_ssd
+from jaxdet.nets.layers import style_of
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +60,14 @@ class Project(NamedTuple):
         if inert := [entry.field.rpartition(".")[2] for entry in self.account if entry.reason]:
             names = first_few(list(dict.fromkeys(inert)), 40)
             log.info("%s: no effect here (`check` says why): %s.", self.path.name, names)
+        init = self.config.init
+        if style_of(self.config.model, "backbone").norm_stored and not (
+            init.checkpoint or init.backbone
+        ):
+            log.warning(
+                "The backbone starts from random values with its batch norm frozen, and will "
+                "hardly learn. Give init.checkpoint or init.backbone, or let batch norm train."
+            )
         optimizer, steps = self.config.optimizer, self.config.train.steps
         total = optimizer.curve.total_steps if optimizer.schedule == "tfod" else 0
         if total and steps and steps != total:
@@ -157,6 +171,12 @@ def _read_inputs(config: ConfigDict, root: Fields, paths: _Paths, overrides: Ove
 
 
 def _read_start(config: ConfigDict, train: Fields, paths: _Paths, overrides: Overrides) -> None:
+    given = Path(overrides.get("init.checkpoint", "")).expanduser()
+    if overrides.get("init.checkpoint") and not checkpoint.locate(given):
+        kinds = train.names("fine_tune_checkpoint_type|from_detection|load_all")
+        train.ignore("all of a workdir is taken (init.parts)", *kinds)
+    else:
+        training.read_parts(config, train)
     if overrides.get("init.backbone") and not overrides.get("init.checkpoint"):
         train.ignore("init.backbone takes its place", "fine_tune_checkpoint")
         _suit_timm(config)
@@ -176,8 +196,34 @@ def _suit_timm(config: ConfigDict) -> None:
     config.data.fill, config.init.system = (), ""
 
 
+def _for_training(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
+    config.data.augment = augmentations(root.train_config.data_augmentation_options)
+    training.read_metrics(config, root.eval_config)
+    _read_start(config, root.train_config, paths, overrides)
+    training.read_frozen(config, root.train_config)
+    _, model = root.model.choice("ssd", "faster_rcnn")
+    if "data.path" in overrides:
+        model.ignore("the classes come from the data", "num_classes")
+    elif os.path.isfile(config.init.names):
+        with contextlib.suppress(UserError):  # That is for the dataset's reader to report.
+            last = max(read_label_map(Path(config.init.names), ReadOptions(), Oddities()).names)
+            if last != config.init.classes:
+                model.ignore(f"the classes are the label map's, up to the id {last}", "num_classes")
+
+
+def _for_inference(config: ConfigDict, root: Fields) -> None:
+    """What is only for training can stop nothing, and files that are not here are left out."""
+    root.ignore("nothing is trained", "train_config", "train_input_reader")
+    try:
+        training.read_metrics(config, root.eval_config)
+    except UserError as error:
+        log.warning("%s Any scores will be COCO's.", error)
+    here = tuple(pair for pair in config.data.files if tfrecord.shards(Path(pair[1])))
+    config.data.files = here or config.data.files
+    config.data.label_map = config.data.label_map and config.init.names
+
+
 def read_project(path: Path, overrides: Overrides, for_training: bool = True) -> Project:
-    """Without `for_training`, records and label maps that are not here are left out."""
     pipeline, config = Pipeline(path), default_config()
     root, paths = pipeline.root, _Paths(path)
     kind, model = root.model.choice("ssd", "faster_rcnn")
@@ -191,14 +237,17 @@ def read_project(path: Path, overrides: Overrides, for_training: bool = True) ->
         training.read_rewriter(config, root.graph_rewriter)
     _read_label_map(config, root, paths, overrides)
     _read_inputs(config, root, paths, overrides)
-    _read_start(config, root.train_config, paths, overrides)
-    if not for_training:
-        here = tuple(pair for pair in config.data.files if tfrecord.shards(Path(pair[1])))
-        config.data.files = here or config.data.files
-        config.data.label_map = config.data.label_map and config.init.names
+    _check(path, config)  # Before the model is built, to find the names of its variables.
+    if for_training:
+        _for_training(config, root, paths, overrides)
+    else:
+        _for_inference(config, root)
+    _check(path, config)
+    return Project(path, override(config, overrides), pipeline.account(), paths.absent)
+
+
+def _check(path: Path, config: ConfigDict) -> None:
     try:
-        override(config, {})
+        complete(config)
     except UserError as error:
         raise UserError(f"{path} gives a config that cannot run. {error}") from error
-    training.read_frozen(config, root.train_config)
-    return Project(path, override(config, overrides), pipeline.account(), paths.absent)

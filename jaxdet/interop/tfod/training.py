@@ -9,7 +9,6 @@ from ml_collections import ConfigDict
 from jaxdet import detectors
 from jaxdet.config import complete
 from jaxdet.inference import abstract_variables
-from jaxdet.interop.tfod.augment import augmentations
 from jaxdet.interop.tfod.layers import Section
 from jaxdet.interop.tfod.names import Path, foreign_names
 from jaxdet.interop.tfod.pipeline import Fields
@@ -123,7 +122,7 @@ def read_frozen(config: ConfigDict, train: Fields) -> None:
     config.train.freeze = _patterns(set(paths) - trained, paths)
 
 
-def _read_parts(config: ConfigDict, train: Fields) -> None:
+def read_parts(config: ConfigDict, train: Fields) -> None:
     older = "detection" if train.from_detection_checkpoint else "classification"
     kind, is_ssd = train.fine_tune_checkpoint_type or older, config.model.name == "ssd"
     if train.fine_tune_checkpoint_type:
@@ -141,7 +140,6 @@ def _read_parts(config: ConfigDict, train: Fields) -> None:
 
 def read_training(config: ConfigDict, train: Fields) -> None:
     config.train.update(batch_size=train.batch_size, steps=train.num_steps, norm_warmup=True)
-    config.data.augment = augmentations(train.data_augmentation_options)
     if train.has("optimizer"):  # A file for inference alone may have none.
         read_optimizer(config, train.optimizer)
     config.optimizer.clip_norm = max(train.gradient_clipping_by_norm, 0)
@@ -154,20 +152,23 @@ def read_training(config: ConfigDict, train: Fields) -> None:
         while rules and not rules[-1][1]:
             rules.pop()
         config.train[kind] = tuple(rules)
-    _read_parts(config, train)
 
 
-def read_evaluation(config: ConfigDict, section: Fields) -> None:
+def read_metrics(config: ConfigDict, section: Fields) -> None:
     for i, name in enumerate(section.metrics_set):
         if name not in _PROTOCOLS:
             choices = ", ".join(name for name in _PROTOCOLS if "voc_metrics" not in name)
             raise section.error(f"metrics_set[{i}]", f"is '{name}'. Supported are: {choices}.")
         if "mask" in name and config.model.name != "mask_rcnn":
             raise section.error(f"metrics_set[{i}]", "scores masks, and the model predicts none.")
+    if protocols := tuple(dict.fromkeys(map(_PROTOCOLS.get, section.metrics_set))):
+        config.eval.protocols = protocols
+
+
+def read_evaluation(config: ConfigDict, section: Fields) -> None:
     if section.use_moving_averages and not config.train.ema:
         raise section.error("use_moving_averages", "needs the optimiser's use_moving_average.")
     config.eval.update(
-        protocols=tuple(dict.fromkeys(map(_PROTOCOLS.get, section.metrics_set))) or ("coco",),
         batch_size=section.batch_size,
         averaged=section.use_moving_averages or not config.train.ema,
         max_images=section.num_examples if section.has("num_examples") else 0,

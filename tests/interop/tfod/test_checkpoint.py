@@ -18,7 +18,7 @@ from jaxdet.interop.tfod import checkpoint
 from jaxdet.interop.tfod.checkpoint import AVERAGE, Checkpoint, locate
 from tests.golden.tfod.seeded import inputs
 from tests.references import GOLDEN, xyxy
-from tests.samples import write
+from tests.samples import run, write
 
 SEEDED = GOLDEN / "tfod/seeded"
 WHOLE = {"tf1_saved": "tf1_saved/model.ckpt-7", "tf2_saved": "tf2_saved/ckpt-7"}
@@ -81,6 +81,24 @@ def test_a_classifiers_checkpoint_gives_the_backbone(name, tmp_path):
 def test_another_models_checkpoint_is_refused(change, message, tmp_path):
     with pytest.raises(UserError, match=message):
         jaxdet.load(config_file("tf1_saved", tmp_path, "", *change), weights=FILES[0])
+
+
+def test_what_only_training_needs_does_not_stop_a_prediction(tmp_path):
+    more = """train_config { data_augmentation_options { autoaugment_image {} } }
+    eval_config { metrics_set: "oid_V2_detection_metrics" }"""
+    model = jaxdet.load(config_file("tf1_saved", tmp_path, more), weights=FILES[0])
+    assert model.protocols == ("coco",)
+
+
+@pytest.mark.parametrize(("change", "status"), [((), 0), (("min_depth: 4", "min_depth: 6"), 2)])
+def test_check_tries_the_checkpoint(change, status, tmp_path):
+    more = f"train_config {{ fine_tune_checkpoint: '{FILES[0]}' }}"
+    found, _, err = run("check", f"--config={config_file('tf1_saved', tmp_path, more, *change)}")
+    assert (found, "do not fit" in err) == (status, bool(status))
+
+
+def test_lightnings_files_are_not_taken_for_tensorflows(tmp_path):
+    assert locate(write(tmp_path / "last.ckpt", b"PK" * 100)) is None
 
 
 def test_classes_take_their_names_by_id(tmp_path):

@@ -122,6 +122,7 @@ def test_forms_that_change_nothing(change, tmp_path):
 def test_each_field_is_applied_or_listed(tmp_path):
     changes = [
         in_training("sync_replicas: true use_newer_thing: false use_multiclass_scores: false"),
+        ("random_horizontal_flip", "random_adjust_hue {} random_horizontal_flip"),
         ("min_depth: 4", "min_depth: 4 batch_norm_trainable: true"),
         ("eval_config {", "eval_config { newer { list: [{a: 1}, {a: 2}] } newest: 3"),
     ]
@@ -130,6 +131,7 @@ def test_each_field_is_applied_or_listed(tmp_path):
     reasons = {entry.field: entry.reason for entry in changed.account}
     assert reasons["train_config.batch_size"] == reasons["model.ssd.num_classes"] == ""
     assert reasons["train_config.data_augmentation_options[0].random_horizontal_flip"] == ""
+    assert "comes later" in reasons["train_config.data_augmentation_options[0].random_adjust_hue"]
     assert "share of each batch" in reasons["train_config.sync_replicas"]
     assert "it is off" in reasons["train_config.use_newer_thing"]
     assert "default" in reasons["train_config.use_multiclass_scores"]
@@ -154,6 +156,10 @@ def test_each_field_is_applied_or_listed(tmp_path):
             in_training("use_multiclass_scores: true"),
             r"column 16: .*use_multiclass_scores is not sup",
         ),
+        (in_training("use_moving_average: false"), "use_moving_average belongs in another block"),
+        (("eval_config {", "eval_config { graph_rewriter {}"), "belongs in another block"),
+        (("iou_similarity {}", "iou_similarity { a: 3 }"), r"iou_similarity\.a is not a field"),
+        (("RELU_6", "RELU6"), "Choose from: NONE, RELU, RELU_6"),
         (("random_horizontal_flip", "autoaugment_image"), "autoaugment_image is not supported"),
         (("scale: true", "center: false"), r"batch_norm\.center is not supported"),
         (("iou_similarity", "ioa_similarity"), "ioa_similarity is not supported"),
@@ -260,6 +266,15 @@ def test_frozen_variables_go_by_tensorflows_names(fields, frozen, tmp_path):
 )
 def test_the_checkpoints_type_chooses_the_parts(fields, parts, tmp_path):
     assert project(tmp_path, in_training(fields)).config.init.parts == parts
+
+
+def test_a_workdir_is_taken_whole(tmp_path):
+    assert project(tmp_path, init__checkpoint=str(tmp_path)).config.init.parts == ()
+
+
+def test_a_count_of_classes_that_the_label_map_overrules_is_listed(tmp_path):
+    write(tmp_path / "data/map.pbtxt", "item { id: 2 name: 'a' }")
+    assert "up to the id 2" in project(tmp_path).account[0].reason
 
 
 def test_evaluation_and_quantisation(tmp_path):
