@@ -46,7 +46,7 @@ def _given(
     if not isinstance(config, str | os.PathLike):
         return override(config, overrides)
     if is_pipeline(config):
-        return read_project(Path(config).expanduser(), overrides, for_training=not weights).config
+        return read_project(config, overrides, for_training=not weights).config
     if not _is_cfg(config):
         return config_files.load_config(config, overrides)
     tune_process()  # A cfg is scaled to the devices, and counting them starts JAX.
@@ -74,7 +74,7 @@ def train(
     folder.check_usable()
     begun = folder.read_config() if saved_steps(folder) else None
     if is_pipeline(config):
-        project = read_project(Path(config).expanduser(), overrides or {})
+        project = read_project(config, overrides or {})
         project.require("train", "eval", "label_map")
         if not begun:
             project.require("checkpoint")

@@ -152,7 +152,12 @@ def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
     config.train.batch_size = 1
     batches = loader.train_batches(setup.training, config)
     drawn = [
-        draw(batch.images[0].astype(np.uint8), batch.truth.take(0), class_names, sides=(384, 512))
+        draw(
+            batch.images[0].clip(0, 255).astype(np.uint8),
+            batch.truth.take(0),
+            class_names,
+            sides=(384, 512),
+        )
         for batch in (batches[i] for i in range(_SAMPLES))
     ]
     return files | {"samples.png": encode(sheet(drawn, columns=4), ".png")}

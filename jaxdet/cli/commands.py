@@ -60,17 +60,15 @@ def check(flags: Namespace) -> None:
     from jaxdet.cli import audit
 
     tune_process()
-    if is_pipeline(flags.config):
-        project = read_project(Path(flags.config).expanduser(), flags.overrides)
-        config = project.config
+    project = read_project(flags.config, flags.overrides) if is_pipeline(flags.config) else None
+    config = project.config if project else load_config(flags.config, flags.overrides)
+    if project:
         audit.print_account(project)
         if (file := foreign.file_of(config.init.checkpoint)) and file.is_file():
             checking.try_start(config, foreign.initial_weights(file, config))
         if any(need != "checkpoint" for need, _ in project.absent):
             audit.print_network(config, checking.try_network(config))
             return
-    else:
-        config = load_config(flags.config, flags.overrides)
     if config.model.name == "yolo" and config.init.classes and not config.data.path:
         audit.print_layers(config, layers_of(config, config.init.classes))
         print("\nTo audit a dataset too, give --config.data.path.")
@@ -105,9 +103,7 @@ def convert(flags: Namespace) -> None:
         raise UserError("convert needs a dataset: give --input, or a --config.")
     config = load_config(flags.config, overrides) if flags.config else override({}, overrides)
     if is_pipeline(flags.config):
-        read_project(Path(flags.config).expanduser(), overrides).require(
-            "train", "eval", "label_map"
-        )
+        read_project(flags.config, overrides).require("train", "eval", "label_map")
     folder = Path(flags.output).expanduser()
     converting.check_destination(folder)
     _refuse_inside(folder, config)
@@ -127,7 +123,7 @@ def _convert_config(flags: Namespace, overrides: dict[str, str]) -> None:
     if path.exists():
         raise UserError(f"--output: {path} exists. Choose another name.")
     if is_pipeline(flags.config):
-        project = read_project(Path(flags.config).expanduser(), overrides)
+        project = read_project(flags.config, overrides)
         project.report()
         for _, message in project.absent:
             log.warning("%s", message)

@@ -35,7 +35,7 @@ def evaluate(flags: Namespace) -> None:
         _follow(flags, scores_file)
         return
     if flags.weights and is_pipeline(flags.config) and flags.split not in ("train", SAMPLE):
-        project = read_project(Path(flags.config).expanduser(), flags.overrides, for_training=False)
+        project = read_project(flags.config, flags.overrides, for_training=False)
         project.require("eval")
         if not flags.names:
             project.require("label_map")

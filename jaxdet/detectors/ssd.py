@@ -137,13 +137,10 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         boxes = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
         fit = lax.stop_gradient(ops.iou(boxes, targets.boxes))
 
-        errors = (
-            model.box_weight
-            * targets.box_weights
-            * box_losses(
-                model.box_loss, outputs.codes, outputs.anchors, targets.boxes, model.box_scales
-            )
+        errors = box_losses(
+            model.box_loss, outputs.codes, outputs.anchors, targets.boxes, model.box_scales
         )
+        errors *= model.box_weight * targets.box_weights
 
         wanted = jax.nn.one_hot(targets.labels, num_classes)
         if model.class_targets == "iou":

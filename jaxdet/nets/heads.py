@@ -83,15 +83,11 @@ class PlainHead(Head):
 
     @nn.compact
     def predict(self, maps: list[Image], train: bool) -> list[list[Image]]:
-        return [
-            [
-                self.predictor(branch, i, f"{branch.name}{i}", self.kernel_size)(
-                    self.dropped(branch, x, train)
-                )
-                for i, x in enumerate(maps)
-            ]
-            for branch in self.branches
-        ]
+        def level(branch: Branch, i: int, x: Image) -> Image:
+            last = self.predictor(branch, i, f"{branch.name}{i}", self.kernel_size)
+            return last(self.dropped(branch, x, train))
+
+        return [[level(branch, i, x) for i, x in enumerate(maps)] for branch in self.branches]
 
 
 class SeparableHead(Head):

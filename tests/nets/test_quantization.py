@@ -96,3 +96,19 @@ def test_any_detector_learns_its_ranges(name, outlined):
     found = [x for path, x in flatten_dict(ranges(jax.random.key(0))).items() if is_range(path)]
     assert len(found) >= 4
     assert all(high > low for low, high in found)
+
+
+@pytest.mark.slow
+def test_eight_bits_cost_the_default_ssd_next_to_nothing(tmp_path):
+    fields = {
+        "train.quantize.bits": 8,
+        "train.quantize.delay": 600,
+        "train.quantize.per_channel": False,
+    }
+    plain, rounded = (
+        jaxdet.train("ssd", tmp_path / name, overrides=own).evaluate(
+            jaxdet.open_dataset(split="val")
+        )
+        for name, own in (("float", {}), ("int8", fields))
+    )
+    assert 0.9 < plain.scores["AP50"] < rounded.scores["AP50"] + 0.02

@@ -153,7 +153,8 @@ class Pipeline:
             if not reason and path not in self.read:
                 is_usual = not (field.message_type or field.is_repeated)
                 is_usual = is_usual and value == field.default_value
-                reason = REASONS.get(field.name) or ("it is the default" if is_usual else _REFUSED)
+                # What the translation does not read, it does by the default.
+                reason = REASONS.get(field.name, "" if is_usual else _REFUSED)
             if reason or not field.message_type:
                 yield Entry(path, _shown(field, value), reason)
                 continue

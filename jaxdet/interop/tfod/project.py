@@ -1,13 +1,10 @@
-"""A `pipeline.config` as a config: its five sections, and the files that they name."""
+"""A `pipeline.config` as a config, with an account of its fields."""
 
 import contextlib
-import filecmp
 import logging
 import os
-import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ml_collections import ConfigDict
 
@@ -17,11 +14,11 @@ from jaxdet.data.dataset import Oddities
 from jaxdet.data.formats import tfrecord
 from jaxdet.data.formats.label_map import read_label_map
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.splits import HOLDOUT, SAMPLE
 from jaxdet.errors import UserError, first_few
 from jaxdet.interop.tfod import checkpoint, training
 from jaxdet.interop.tfod.augment import augmentations
 from jaxdet.interop.tfod.faster_rcnn import read_faster_rcnn
+from jaxdet.interop.tfod.inputs import Need, Paths, read_names, read_records
 from jaxdet.interop.tfod.pipeline import Entry, Fields, Pipeline
 from jaxdet.interop.tfod.ssd import read_ssd
 from jaxdet.nets.layers import style_of
@@ -29,7 +26,6 @@ from jaxdet.nets.layers import style_of
 log = logging.getLogger(__name__)
 
 _SUFFIXES = (".config", ".pbtxt", ".prototxt", ".txt")
-Need = Literal["train", "eval", "label_map", "checkpoint"]
 _MENDS: dict[Need, str] = {
     "train": "--config.data.path=DATASET",
     "eval": "--config.data.path=DATASET",
@@ -38,7 +34,7 @@ _MENDS: dict[Need, str] = {
 }
 
 
-def is_pipeline(config: object) -> bool:
+def is_pipeline(config: object) -> TypeGuard[str | os.PathLike[str]]:
     if not isinstance(config, str | os.PathLike):
         return False
     return (path := Path(config).expanduser()).suffix.lower() in _SUFFIXES and not path.is_dir()
@@ -77,100 +73,7 @@ class Project(NamedTuple):
             )  # fmt: skip
 
 
-class _Paths:
-    """Looks from the working directory, and then from the config's folder."""
-
-    def __init__(self, config: Path) -> None:
-        self.folder, self.absent = config.parent, list[tuple[Need, str]]()
-
-    def locate(self, text: str, exists: Callable[[Path], object]) -> str | None:
-        path = Path(text.replace("\\", "/")).expanduser()
-        places = () if "://" in text else (path, self.folder / path)
-        return next((os.fspath(place) for place in places if exists(place)), None)
-
-    def find(
-        self, need: Need, owner: Fields, field: str, text: str, exists: Callable[[Path], object]
-    ) -> str:
-        """The text as it stands, if it leads nowhere."""
-        if found := self.locate(text, exists):
-            return found
-        cause = f"which is neither under the working directory nor under {self.folder.absolute()}"
-        if "PATH_TO_BE_CONFIGURED" in text:
-            cause = "a placeholder that was never filled in"
-        elif "://" in text:
-            cause = "and only local files are read"
-        elif re.search(r"[\x00-\x1f]", text):
-            cause = "where a backslash was read as an escape; use forward slashes"
-        elif os.path.isabs(text):
-            cause = "which does not exist"
-        self.absent.append((need, str(owner.error(field, f"is {text!r}, {cause}."))))
-        return text
-
-
-def _split_names(readers: tuple[Fields, ...]) -> list[str]:
-    """Their own names, made safe for a folder, and distinct."""
-    names = list[str]()
-    for reader in readers:
-        name = re.sub(r"[^\w-]", "_", reader.name) or "val"
-        while name in (*names, "train", HOLDOUT, SAMPLE):
-            name += f"_{len(names)}"
-        names.append(name)
-    return names
-
-
-def _records(paths: _Paths, need: Need, reader: Fields) -> list[str]:
-    _, source = reader.choice("tf_record_input_reader", default="tf_record_input_reader")
-    if not source.input_path:
-        paths.absent.append((need, str(source.error("input_path", "is not set."))))
-    return [
-        paths.find(need, source, f"input_path[{i}]", text, tfrecord.shards)
-        for i, text in enumerate(source.input_path)
-    ]
-
-
-def _read_label_map(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
-    """It names the classes of a checkpoint, and those of the records unless others are given."""
-    readers = [r for r in (root.train_input_reader, *root.eval_input_reader) if r.label_map_path]
-    found = [paths.locate(reader.label_map_path, Path.is_file) for reader in readers]
-    first = next(filter(None, found), "")
-    for reader, path in zip(readers, found, strict=True):
-        if "data.label_map" in overrides:
-            reader.ignore("data.label_map takes its place", "label_map_path")
-        elif first and not (path and filecmp.cmp(path, first, shallow=False)):
-            reader.ignore(f"{first} serves all splits", "label_map_path")
-        elif not first and {"data.path", "data.files"} & set(overrides):
-            reader.ignore("an override names the data", "label_map_path")
-    config.init.names = overrides.get("data.label_map", first)
-    if "data.path" not in overrides:
-        config.data.label_map = first
-    if readers and not (first or {"data.path", "data.files", "data.label_map"} & set(overrides)):
-        field, text = "label_map_path", readers[0].label_map_path
-        config.data.label_map = paths.find("label_map", readers[0], field, text, Path.is_file)
-
-
-def _read_inputs(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
-    trained, scored = root.train_input_reader, root.eval_input_reader
-    trained.ignore("the split is called train", "name")
-    if trained.num_epochs and config.train.steps:
-        raise trained.error("num_epochs", "and train_config.num_steps both end the run. Keep one.")
-    if trained.num_epochs:
-        config.train.update(epochs=trained.num_epochs, min_steps=1)
-    for reader in scored:
-        reader.ignore("scoring takes each image once", "num_epochs")
-        config.eval.stride = max(scored[0].sample_1_of_n_examples, 1)
-        if max(reader.sample_1_of_n_examples, 1) != config.eval.stride:
-            raise reader.refuse("sample_1_of_n_examples", "All readers need the same number.")
-    if "data.path" in overrides or "data.files" in overrides:
-        for reader in (trained, *scored):
-            reader.ignore("an override names the data", *reader.names("tf_record|external|name"))
-        return
-    config.data.eval_splits = names = tuple(_split_names(scored))
-    config.data.files = tuple(("train", path) for path in _records(paths, "train", trained))
-    for name, reader in zip(names, scored, strict=True):
-        config.data.files += tuple((name, path) for path in _records(paths, "eval", reader))
-
-
-def _read_start(config: ConfigDict, train: Fields, paths: _Paths, overrides: Overrides) -> None:
+def _read_start(config: ConfigDict, train: Fields, paths: Paths, overrides: Overrides) -> None:
     given = Path(overrides.get("init.checkpoint", "")).expanduser()
     if overrides.get("init.checkpoint") and not checkpoint.locate(given):
         kinds = train.names("fine_tune_checkpoint_type|from_detection|load_all")
@@ -196,7 +99,7 @@ def _suit_timm(config: ConfigDict) -> None:
     config.data.fill, config.init.system = (), ""
 
 
-def _for_training(config: ConfigDict, root: Fields, paths: _Paths, overrides: Overrides) -> None:
+def _for_training(config: ConfigDict, root: Fields, paths: Paths, overrides: Overrides) -> None:
     config.data.augment = augmentations(root.train_config.data_augmentation_options)
     training.read_metrics(config, root.eval_config)
     _read_start(config, root.train_config, paths, overrides)
@@ -223,9 +126,12 @@ def _for_inference(config: ConfigDict, root: Fields) -> None:
     config.data.label_map = config.data.label_map and config.init.names
 
 
-def read_project(path: Path, overrides: Overrides, for_training: bool = True) -> Project:
+def read_project(
+    file: str | os.PathLike[str], overrides: Overrides, for_training: bool = True
+) -> Project:
+    path = Path(file).expanduser()
     pipeline, config = Pipeline(path), default_config()
-    root, paths = pipeline.root, _Paths(path)
+    root, paths = pipeline.root, Paths(path)
     kind, model = root.model.choice("ssd", "faster_rcnn")
     if model.num_classes < 1:
         raise model.error("num_classes", "needs to be 1 or more.")
@@ -235,8 +141,8 @@ def read_project(path: Path, overrides: Overrides, for_training: bool = True) ->
     training.read_evaluation(config, root.eval_config)
     if root.has("graph_rewriter"):
         training.read_rewriter(config, root.graph_rewriter)
-    _read_label_map(config, root, paths, overrides)
-    _read_inputs(config, root, paths, overrides)
+    read_names(config, root, paths, overrides)
+    read_records(config, root, paths, overrides)
     _check(path, config)  # Before the model is built, to find the names of its variables.
     if for_training:
         _for_training(config, root, paths, overrides)

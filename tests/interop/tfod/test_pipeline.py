@@ -95,6 +95,15 @@ def test_the_zoos_configs_translate_or_name_what_they_need(tmp_path):
         assert max(map(len, written.read_text().splitlines())) <= 100
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["tf1", "tf2"])
+def test_the_zoos_training_steps_trace_without_data(version):
+    for path in real_data(f"tfod/configs/{version}").glob("*.config"):
+        if f"{version}/{path.stem}" not in STOPS:
+            status, out, err = run("check", f"--config={path}")
+            assert (status, "The config can run" in out) == (0, True), err
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -134,7 +143,7 @@ def test_each_field_is_applied_or_listed(tmp_path):
     assert "comes later" in reasons["train_config.data_augmentation_options[0].random_adjust_hue"]
     assert "share of each batch" in reasons["train_config.sync_replicas"]
     assert "it is off" in reasons["train_config.use_newer_thing"]
-    assert "default" in reasons["train_config.use_multiclass_scores"]
+    assert reasons["train_config.use_multiclass_scores"] == ""
     assert "no use of it" in reasons["model.ssd.feature_extractor.batch_norm_trainable"]
     assert "unknown" in reasons["eval_config.newer"]
     assert "unknown" in reasons["eval_config.newest"]

@@ -13,7 +13,7 @@ import jaxdet
 from jaxdet.data.formats.record_files import Spool, TFRecordFile
 from jaxdet.training import checkpoints, scoring
 from jaxdet.training.workdir import Workdir
-from tests.references import GOLDEN
+from tests.references import GOLDEN, real_data
 from tests.samples import PIPELINE, run, write
 
 pytestmark = pytest.mark.xdist_group("tfod_project")
@@ -126,3 +126,25 @@ def test_a_checkpoint_is_scored_without_the_training_records(home, tmp_path):
     (tmp_path / "data/val.record").unlink()
     status, _, err = run("eval", *model)
     assert (status, ", line " in err, "'data/val.record'" in err) == (2, True, True)
+
+
+@pytest.mark.slow
+def test_the_raccoon_project_learns(tmp_path):
+    home, records = real_data("raccoon"), tmp_path / "records"
+    labels = f"--input={home / 'data/train_labels.csv'}", "--config.data.skip_missing"
+    assert (
+        run("convert", *labels, "--split=train", "--format=tfrecord", f"--output={records}")[0] == 0
+    )
+    overrides = {
+        "data.files": f"train={records / 'train.record'},val={home / 'data/test.record'}",
+        "data.label_map": str(home / "training/object-detection.pbtxt"),
+        "init.checkpoint": "",
+        "train.batch_size": 4,
+        "train.steps": 60,
+        "train.log_every": 20,
+    }
+    jaxdet.train(
+        home / "training/ssd_mobilenet_v1_pets.config", tmp_path / "run", overrides=overrides
+    )
+    first, _, last = (row["train/loss"] for row in rows(tmp_path / "run"))
+    assert last < 0.85 * first

@@ -206,8 +206,9 @@ def test_a_model_with_seeded_weights(name, tmp_path):
 
     outputs, found, terms = everything(variables, batch)
     if "ssd" in name:
-        close(xyxy(outputs.codes[0, ::7]), arrays["box_encodings"])
-        close(outputs.logits[0, ::7], arrays["class_predictions_with_background"])
+        atol = 1e-4 if "resnet" in name else 5e-6  # Little of the image reaches a thin one's end.
+        close(xyxy(outputs.codes[0, ::7]), arrays["box_encodings"], atol=atol)
+        close(outputs.logits[0, ::7], arrays["class_predictions_with_background"], atol=atol)
     close(found.scores, arrays["detection_scores"])
     assert found.labels.tolist() == arrays["detection_classes"].tolist()
     close(xyxy(found.boxes) / np.tile(batch.sizes[0], 2), arrays["detection_boxes"])
