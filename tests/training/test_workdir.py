@@ -28,6 +28,7 @@ def edit(workdir, change):
     [
         ("", "blocks"),
         ("_yolo", "blocks"),
+        pytest.param("_quantized", "blocks", marks=pytest.mark.slow),
         pytest.param("_mask_rcnn", "outlined", marks=pytest.mark.slow),
     ],
 )
@@ -41,8 +42,9 @@ def test_every_released_format_opens_and_resumes(version, ending, data, request,
     assert found.labels.tolist() == expected["labels"].tolist()
     if "masks" in expected:
         np.testing.assert_allclose(found.masks, expected["masks"], atol=0.1)
-    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=1e-2)
-    np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-4)
+    coarse = ending == "_quantized"  # Another processor may round a value to the next level.
+    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=1 if coarse else 1e-2)
+    np.testing.assert_allclose(found.scores, expected["scores"], atol=0.03 if coarse else 1e-4)
     assert contents(workdir) == before
 
     config, history = model.config, (workdir / "metrics.jsonl").read_text()

@@ -12,11 +12,20 @@ from jaxdet.training.workdir import FORMAT_VERSION
 from tests.samples import TINY_RCNN, TINY_SSD, TINY_YOLO, write_outlined, write_voc
 
 NARROW = {"model.neck.channels": 8, "model.head.width": 16, "model.mask_head.channels": 8}
+QUANTIZED = {
+    "train.quantize.bits": 8,
+    "train.l2": "*kernel=1e-4",
+    "optimizer.name": "tf_rmsprop",
+    "optimizer.square_decay": 0.9,
+    "optimizer.epsilon": 1e-2,
+    "optimizer.weight_decay": 0,
+}
 # By the ending of their folder's name: the config, its overrides, and what writes its data.
 RUNS = {
     "": ("ssd", TINY_SSD, write_voc),
     "_mask_rcnn": ("mask_rcnn", TINY_RCNN | NARROW, write_outlined),
     "_yolo": ("yolo", TINY_YOLO, write_voc),
+    "_quantized": ("ssd", TINY_SSD | QUANTIZED, write_voc),
 }
 
 
