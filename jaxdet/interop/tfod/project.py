@@ -56,10 +56,8 @@ class Project(NamedTuple):
         if inert := [entry.field.rpartition(".")[2] for entry in self.account if entry.reason]:
             names = first_few(list(dict.fromkeys(inert)), 40)
             log.info("%s: no effect here (`check` says why): %s.", self.path.name, names)
-        init = self.config.init
-        if style_of(self.config.model, "backbone").norm_stored and not (
-            init.checkpoint or init.backbone
-        ):
+        is_loaded = self.config.init.checkpoint or self.config.init.backbone
+        if style_of(self.config.model, "backbone").norm_stored and not is_loaded:
             log.warning(
                 "The backbone starts from random values with its batch norm frozen, and will "
                 "hardly learn. Give init.checkpoint or init.backbone, or let batch norm train."
@@ -74,17 +72,17 @@ class Project(NamedTuple):
 
 
 def _read_start(config: ConfigDict, train: Fields, paths: Paths, overrides: Overrides) -> None:
-    given = Path(overrides.get("init.checkpoint", "")).expanduser()
-    if overrides.get("init.checkpoint") and not checkpoint.locate(given):
+    given, imagenet = overrides.get("init.checkpoint", ""), overrides.get("init.backbone")
+    is_tensorflows = bool(given and checkpoint.locate(Path(given).expanduser()))
+    if given and not is_tensorflows:
         kinds = train.names("fine_tune_checkpoint_type|from_detection|load_all")
         train.ignore("all of a workdir is taken (init.parts)", *kinds)
     else:
         training.read_parts(config, train)
-    if overrides.get("init.backbone") and not overrides.get("init.checkpoint"):
-        train.ignore("init.backbone takes its place", "fine_tune_checkpoint")
+    if imagenet and not is_tensorflows:
         _suit_timm(config)
-    elif "init.checkpoint" in overrides:
-        train.ignore("init.checkpoint takes its place", "fine_tune_checkpoint")
+    if imagenet or "init.checkpoint" in overrides:
+        train.ignore("an override names the weights to start from", "fine_tune_checkpoint")
     elif text := train.fine_tune_checkpoint:
         field = "fine_tune_checkpoint"
         config.init.checkpoint = paths.find("checkpoint", train, field, text, checkpoint.locate)

@@ -281,6 +281,19 @@ def test_a_workdir_is_taken_whole(tmp_path):
     assert project(tmp_path, init__checkpoint=str(tmp_path)).config.init.parts == ()
 
 
+@pytest.mark.parametrize("start", ["", "runs/old"])
+def test_imagenet_weights_bring_their_own_conventions(start, tmp_path):
+    text = PIPELINE.replace("mobilenet_v1", "mobilenet_v2")
+    model = project(
+        tmp_path, text=text, init__backbone="timm/a", init__checkpoint=start
+    ).config.model
+    assert (model.backbone.mean, model.backbone_style.padding) == (
+        (0.485, 0.456, 0.406),
+        "symmetric",
+    )
+    assert model.style.padding == "same"
+
+
 def test_a_count_of_classes_that_the_label_map_overrules_is_listed(tmp_path):
     write(tmp_path / "data/map.pbtxt", "item { id: 2 name: 'a' }")
     assert "up to the id 2" in project(tmp_path).account[0].reason
