@@ -9,7 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxdet import config_files, devices
-from jaxdet.config import complete
+from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
 from jaxdet.errors import UserError
 from jaxdet.inference import Model, abstract_variables
@@ -136,8 +136,7 @@ def load(
     with watch_imports(allowed=None if trust_code else vouched):
         stored = complete(folder.read_config())
     resolved = override(stored, overrides or {})
-    is_averaged = resolved.train.ema > 0 and resolved.eval.averaged
-    chosen = dict(read_variables(folder, step, is_averaged) for step in steps)
+    chosen = dict(read_variables(folder, step, uses_average(resolved)) for step in steps)
     variables = averaged([*chosen.values()])
     mean = Weights(os.fspath(source), variables, resolved.data.class_names)
     return _fitted(resolved, mean, max(chosen))

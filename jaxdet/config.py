@@ -252,6 +252,11 @@ def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     return ConfigDict(fields, type_safe=False).lock()
 
 
+def uses_average(config: ConfigDict | Mapping[str, Any]) -> bool:
+    """Whether the moving average is what is scored and loaded. An older run's fields will do."""
+    return config["train"]["ema"] > 0 and config["eval"].get("averaged", True)
+
+
 def default_config() -> ConfigDict:
     """The start of a config file. `config.model` holds only a name, and takes any field."""
     config = complete({}).unlock()

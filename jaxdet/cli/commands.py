@@ -13,7 +13,7 @@ from jaxdet.cli.exporting import export
 from jaxdet.cli.models import load_model
 from jaxdet.cli.scoring import evaluate
 from jaxdet.cli.tables import print_scores
-from jaxdet.config_files import override
+from jaxdet.config_files import Overrides, override
 from jaxdet.config_writing import as_python
 from jaxdet.data import converting
 from jaxdet.data.formats import FORMATS
@@ -22,7 +22,7 @@ from jaxdet.data.splits import Splits, source_options
 from jaxdet.detectors.yolo import is_classifier
 from jaxdet.errors import UserError
 from jaxdet.interop import foreign
-from jaxdet.interop.tfod.project import is_pipeline, read_project
+from jaxdet.interop.tfod.project import Project, is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.prediction import RESULTS, predict_files
 from jaxdet.runtime import cache_dir, tune_process
@@ -54,14 +54,21 @@ def predict(flags: Namespace) -> None:
     print(f"{detections} detections in {images} image(s): {output / RESULTS}")
 
 
+def _read(name: str, overrides: Overrides) -> tuple[Project | None, ConfigDict]:
+    """A config, with its project if it is a `pipeline.config`."""
+    if is_pipeline(name):
+        project = read_project(name, overrides)
+        return project, project.config
+    return None, load_config(name, overrides)
+
+
 def check(flags: Namespace) -> None:
     from jaxdet import checking  # Matplotlib takes a second to import.
     from jaxdet.checking.layers import layers_of
     from jaxdet.cli import audit
 
     tune_process()
-    project = read_project(flags.config, flags.overrides) if is_pipeline(flags.config) else None
-    config = project.config if project else load_config(flags.config, flags.overrides)
+    project, config = _read(flags.config, flags.overrides)
     if project:
         audit.print_account(project)
         if (file := foreign.file_of(config.init.checkpoint)) and file.is_file():
@@ -101,9 +108,11 @@ def convert(flags: Namespace) -> None:
         return
     if not flags.config and "data.path" not in overrides:
         raise UserError("convert needs a dataset: give --input, or a --config.")
-    config = load_config(flags.config, overrides) if flags.config else override({}, overrides)
-    if is_pipeline(flags.config):
-        read_project(flags.config, overrides).require("train", "eval", "label_map")
+    project, config = (
+        _read(flags.config, overrides) if flags.config else (None, override({}, overrides))
+    )
+    if project:
+        project.require("train", "eval", "label_map")
     folder = Path(flags.output).expanduser()
     converting.check_destination(folder)
     _refuse_inside(folder, config)
@@ -122,12 +131,12 @@ def _convert_config(flags: Namespace, overrides: dict[str, str]) -> None:
         raise UserError("--format=config needs a --config, and an --output that ends in .py.")
     if path.exists():
         raise UserError(f"--output: {path} exists. Choose another name.")
-    if is_pipeline(flags.config):
-        project = read_project(flags.config, overrides)
+    project, config = _read(flags.config, overrides)
+    if project:
         project.report()
         for _, message in project.absent:
             log.warning("%s", message)
-    text = as_python(load_config(flags.config, overrides))
+    text = as_python(config)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     print(f"Written as a config to {path}")

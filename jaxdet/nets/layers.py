@@ -57,6 +57,8 @@ class Style:
 
 
 def _as_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
+    if not changes:  # As in most configs, which are checked again on every override.
+        return {}
     known = [field.name for field in dataclasses.fields(Style)]
     for name in set(changes) - set(known):
         raise ValueError(f"there is no field '{name}'. {suggest(name, known)}")

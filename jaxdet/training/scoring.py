@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxdet import devices, evaluation
+from jaxdet.config import uses_average
 from jaxdet.data.dataset import Dataset
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
@@ -65,7 +66,7 @@ def follow(
     The record is kept apart from the trainer's, in `followed/NAME`. A checkpoint that the trainer
     deletes before its turn is passed over.
     """
-    own, config = Workdir(workdir.path / "followed" / name), model.config
+    own, averaged = Workdir(workdir.path / "followed" / name), uses_average(model.config)
     with own.claim(), contextlib.closing(Journal(own, done := last_step(own))) as journal:
         if done:
             log.info("Checkpoints up to step %d have their scores, in %s.", done, own.metrics)
@@ -76,8 +77,7 @@ def follow(
                 return
             done = steps[0]
             try:
-                is_averaged = config.train.ema > 0 and config.eval.averaged
-                model.step, variables = checkpoints.read_variables(workdir, done, is_averaged)
+                model.step, variables = checkpoints.read_variables(workdir, done, averaged)
             except UserError:
                 if done in checkpoints.saved_steps(workdir):
                     raise

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices
-from jaxdet.config import complete
+from jaxdet.config import complete, uses_average
 from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.opening import absolute
@@ -167,8 +167,7 @@ def stored_weights(config: ConfigDict) -> Weights:
     run = Workdir(config.init.checkpoint)
     try:
         fields = run.read_config()
-        averaged = fields["train"]["ema"] > 0 and fields["eval"].get("averaged", True)
-        step, variables = read_variables(run, "best", averaged=averaged)
+        step, variables = read_variables(run, "best", uses_average(fields))
     except UserError as error:
         raise UserError(f"init.checkpoint: {str(error).removeprefix('--workdir: ')}") from error
     return Weights(f"step {step} of {run.path}", variables, fields["data"]["class_names"])

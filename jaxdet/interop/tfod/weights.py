@@ -10,6 +10,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from jaxdet import detectors
+from jaxdet.config import uses_average
 from jaxdet.data.dataset import Oddities
 from jaxdet.data.files import read_lines
 from jaxdet.data.formats.label_map import read_label_map
@@ -108,7 +109,7 @@ def mapped(
     except (KeyError, ValueError, IndexError, AttributeError) as error:
         raise UserError(f"The overrides give a model that TensorFlow has not. {_ADVICE}") from error
     found, arrays, sources = _stored_names(wanted.values(), set(stored), keras), {}, {}
-    averages = whole and config.train.ema > 0 and config.eval.averaged
+    averages = whole and uses_average(config)
     if averages and not any(name.endswith(AVERAGE) for name in stored):
         log.warning("%s holds no moving averages, so its variables are used as they are.", origin)
     for path, name in wanted.items():
