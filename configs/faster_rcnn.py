@@ -10,12 +10,17 @@ configs/faster_rcnn.py:torchvision    for the weights of fasterrcnn_resnet50_fpn
 
 from ml_collections import ConfigDict
 
+from jaxdet import sweeps
 from jaxdet.config import with_variant
 
 
 def get_config(variant: str = "small") -> ConfigDict:
     variants = small, resnet18_fpn, resnet50_fpn, resnet50_dc5, vgg16, resnet101, torchvision
     return with_variant(variant, *variants)
+
+
+def sweep(variant: str = "small") -> list[dict]:
+    return sweeps.rates_and_seeds(get_config(variant))
 
 
 def small(config: ConfigDict) -> None:

@@ -7,12 +7,17 @@ configs/mask_rcnn.py:torchvision    for the weights of maskrcnn_resnet50_fpn
 
 from ml_collections import ConfigDict
 
+from jaxdet import sweeps
 from jaxdet.config import with_variant
 from jaxdet.config_files import load_config
 
 
 def get_config(variant: str = "small") -> ConfigDict:
     return with_variant(variant, small, resnet18_fpn, resnet50_fpn, torchvision)
+
+
+def sweep(variant: str = "small") -> list[dict]:
+    return sweeps.rates_and_seeds(get_config(variant))
 
 
 def _extend(config: ConfigDict, variant: str) -> None:

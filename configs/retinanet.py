@@ -7,11 +7,16 @@ configs/retinanet.py:torchvision   for the weights of retinanet_resnet50_fpn
 
 from ml_collections import ConfigDict
 
+from jaxdet import sweeps
 from jaxdet.config import with_variant
 
 
 def get_config(variant: str = "resnet50") -> ConfigDict:
     return with_variant(variant, resnet50, resnet18, torchvision)
+
+
+def sweep(variant: str = "resnet50") -> list[dict]:
+    return sweeps.rates_and_seeds(get_config(variant))
 
 
 def resnet50(config: ConfigDict) -> None:

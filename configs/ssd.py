@@ -8,11 +8,16 @@ configs/ssd.py:torchvision    for the weights of ssd300_vgg16
 
 from ml_collections import ConfigDict
 
+from jaxdet import sweeps
 from jaxdet.config import with_variant
 
 
 def get_config(variant: str = "small") -> ConfigDict:
     return with_variant(variant, small, mobilenet_v2, ssdlite, vgg16_300, torchvision)
+
+
+def sweep(variant: str = "small") -> list[dict]:
+    return sweeps.rates_and_seeds(get_config(variant))
 
 
 def small(config: ConfigDict) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxdet import sweeps
 from jaxdet.config import with_variant
 
 Layer = dict[str, Any]
@@ -24,6 +25,10 @@ PREDICT = dict(name="convolutional", filters=0, activation="linear")  # As wide 
 
 def get_config(variant: str = "small") -> ConfigDict:
     return with_variant(variant, small, v2, v2_tiny, v3, v3_tiny)
+
+
+def sweep(variant: str = "small") -> list[dict]:
+    return sweeps.rates_and_seeds(get_config(variant))
 
 
 def conv(filters: int, size: int = 3, stride: int = 1, pad: bool = True) -> Layer:

@@ -1,33 +1,47 @@
 """The Python entry points. The commands call these same functions."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from jaxdet import config_files, devices
 from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
+from jaxdet.data import tiles
 from jaxdet.errors import UserError
-from jaxdet.inference import Model, abstract_variables
-from jaxdet.interop import foreign
+from jaxdet.inference import Model, abstract_variables, check_scales
+from jaxdet.interop import foreign, portable
 from jaxdet.interop.darknet.cfg import read_config
+from jaxdet.interop.portable import bundle
+from jaxdet.interop.portable.agreement import Agreement
 from jaxdet.interop.tfod.project import is_pipeline, read_project
+from jaxdet.outputs import Output
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.training import loop
 from jaxdet.training.checkpoints import read_variables, saved_steps
+from jaxdet.training.eval_data import sample_images
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights, averaged, check_fit, only
 
+log = logging.getLogger(__name__)
+
 PathLike = str | os.PathLike[str]
 
 
-def load_config(name: PathLike, overrides: Overrides | None = None) -> ConfigDict:
+class Export(NamedTuple):
+    files: list[Path]
+    agreement: Agreement
+
+
+def load_config(name: ConfigDict | PathLike, overrides: Overrides | None = None) -> ConfigDict:
     """A config from `FILE.py`, `FILE.cfg`, `FILE.config` or a built-in name[:VARIANT].
 
     `overrides` maps paths such as `train.steps` to values.
@@ -69,6 +83,15 @@ def train(
     config: ConfigDict | PathLike, workdir: PathLike, *, overrides: Overrides | None = None
 ) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
+    run = plan(config, workdir, overrides)
+    loop.train(run, initial_weights)
+    return load(workdir, config=run.config)
+
+
+def plan(
+    config: ConfigDict | PathLike, workdir: PathLike, overrides: Overrides | None = None
+) -> loop.Plan:
+    """What `train` would run."""
     tune_process()
     folder = Workdir(workdir)
     folder.check_usable()
@@ -83,11 +106,10 @@ def train(
     else:
         config = _given(config, overrides, begun=begun)
     foreign.prepare_training(config, begun["train"].get("seen", 0) if begun else None)
-    loop.train(config, folder, _initial_weights)
-    return load(workdir, config=config)
+    return loop.plan(config, folder)
 
 
-def _initial_weights(config: ConfigDict) -> Weights:
+def initial_weights(config: ConfigDict) -> Weights:
     path = foreign.file_of(config.init.checkpoint)
     return foreign.initial_weights(path, config) if path else stored_weights(config)
 
@@ -105,7 +127,7 @@ def load(
     """Open a trained model. Needs neither its data nor the network.
 
     Args:
-        source: A workdir or, with `weights`, a config.
+        source: A workdir, a safetensors export or, with `weights`, a config.
         weights: A file of another system's weights. Of several, their mean.
         names: A text file that names the classes of `weights`, one a line.
         checkpoint: `best` (the latest, where no best is kept), `latest`, or a step. Of
@@ -115,31 +137,49 @@ def load(
         trust_code: Import whatever modules the workdir names.
     """
     tune_process()
-    steps = _several(checkpoint)
-    if weights is not None:
-        if steps != ["best"]:
-            raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
-        paths = [Path(path).expanduser() for path in _several(weights)]
-        named = {} if names is None else {"init.names": os.fspath(names)}
-        given = _given(source, {**(overrides or {}), **named}, paths[0])
-        return _fitted(given, foreign.whole_weights(paths, given))
+    steps, overrides = _several(checkpoint), overrides or {}
     is_config = isinstance(source, ConfigDict) or _is_cfg(source) or is_pipeline(source)
+    paths = [] if weights is None else [Path(path).expanduser() for path in _several(weights)]
+    own = paths or ([] if is_config else [Path(source).expanduser()])
+    is_export = bool(own) and all(map(bundle.is_bundle, own))
+    if (paths or is_export) and steps != ["best"]:
+        raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
+    if is_export:
+        if names is not None:
+            raise UserError(f"{own[0]} names its own classes. Leave out --names.")
+        fields, variables, step = bundle.mean(own)
+        resolved = _trusted(fields, overrides, source if paths else config, trust_code)
+        return _fitted(resolved, Weights(str(own[0]), variables, resolved.data.class_names), step)
+    if paths:
+        named = {} if names is None else {"init.names": os.fspath(names)}
+        given = _given(source, {**overrides, **named}, paths[0])
+        return _fitted(given, foreign.whole_weights(paths, given))
     if is_config or str(source).endswith(":torchvision") or names is not None:
         raise UserError(
             "A config, or --names, goes with --weights (weights=). Else give a workdir."
         )
     folder = Workdir(source)
-    with watch_imports() as vouched:
-        if config is not None:
-            _given(config)
-    vouched |= set(map(str, (overrides or {}).values()))  # Such as `model.backbone=mine.Net`.
-    with watch_imports(allowed=None if trust_code else vouched):
-        stored = complete(folder.read_config())
-    resolved = override(stored, overrides or {})
+    resolved = _trusted(folder.read_config(), overrides, config, trust_code)
     chosen = dict(read_variables(folder, step, uses_average(resolved)) for step in steps)
     variables = averaged([*chosen.values()])
     mean = Weights(os.fspath(source), variables, resolved.data.class_names)
     return _fitted(resolved, mean, max(chosen))
+
+
+def _trusted(
+    fields: Mapping[str, Any],
+    overrides: Overrides,
+    config: ConfigDict | PathLike | None,
+    trust_code: bool,
+) -> ConfigDict:
+    """A stored config. It may name only the code that the user's own `config` does."""
+    with watch_imports() as vouched:
+        if config is not None:
+            _given(config)
+    vouched |= set(map(str, overrides.values()))  # Such as `model.backbone=mine.Net`.
+    with watch_imports(allowed=None if trust_code else vouched):
+        stored = complete(fields)
+    return override(stored, overrides)
 
 
 def _several(given: Any) -> list[Any]:
@@ -154,5 +194,34 @@ def _fitted(config: ConfigDict, weights: Weights, step: int = 0) -> Model:
     if config.model.get("proposals_only"):  # The first stage of a whole detector will do.
         weights = weights._replace(variables=only(weights.variables, wanted))
     check_fit(weights, wanted)
+    check_scales(config, model.detector)
     model.variables = jax.device_put(weights.variables, devices.replicated())
     return model
+
+
+def export(
+    model: Model, format: str, path: PathLike, images: Sequence[np.ndarray] | None = None
+) -> Export:
+    """Write `stablehlo`, `onnx` or `safetensors`, once it is seen to find what the model does.
+
+    Args:
+        path: A file, or a folder for `model.FORMAT`. Only an earlier export is replaced.
+        images: Those to compare on. By default a few of the run's validation images or, where
+            those are not at hand, generated ones.
+    """
+    path = Path(path).expanduser()
+    path = path / f"model.{format}" if path.is_dir() or not path.suffix else path
+    if format == "safetensors" and path.suffix.lower() != ".safetensors":
+        raise UserError(f"--output: {path} must end in .safetensors, by which it is known.")
+    output, names = Output(path.parent), [path.name + s for s in portable.suffixes(format)]
+    output.check(names, [])
+    settings = model.config.eval
+    if format != "safetensors" and (
+        tiles.Tiling.of(model.config).size or settings.flip or settings.scales
+    ):
+        log.warning("The export sees one view of one image: tiles and averaging are left to you.")
+    with jax.default_matmul_precision("highest"):  # A GPU would round more than an export differs.
+        files, agreement = portable.checked_files(model, format, images or sample_images(model))
+    for name, content in zip(names, files, strict=True):
+        output.write(name, content)
+    return Export([path.with_name(name) for name in names], agreement)

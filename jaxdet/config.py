@@ -40,10 +40,13 @@ def _as_size(value: Any) -> Any:
     return 2 * sides if len(sides) == 1 else sides
 
 
-def _as_limit(limit: int) -> int:
-    if 0 < limit < 100:
-        raise ValueError("give 100 or more, or 0 to follow the data")
-    return limit
+def _zero_or_from(least: int, meaning: str) -> pydantic.AfterValidator:
+    def check(number: int) -> int:
+        if 0 < number < least:
+            raise ValueError(f"give {least} or more, or 0 {meaning}")
+        return number
+
+    return pydantic.AfterValidator(check)
 
 
 def _as_range(ends: tuple[float, ...]) -> tuple[float, ...]:
@@ -54,13 +57,14 @@ def _as_range(ends: tuple[float, ...]) -> tuple[float, ...]:
 
 Extent = Annotated[int, pydantic.Field(ge=1, le=16_384)]
 Side = Annotated[Extent, pydantic.Field(ge=32)]
+Factor = Annotated[Positive, pydantic.Field(le=8)]
 Range = pydantic.AfterValidator(_as_range)
 
 
 class MultiscaleSettings(Settings):
     """Training at other sizes than `data.size`, in multiples of 32. Off, without a range."""
 
-    factors: Annotated[tuple[Annotated[Positive, pydantic.Field(le=8)], ...], Range, OneOrMany] = ()
+    factors: Annotated[tuple[Factor, ...], Range, OneOrMany] = ()
     sides: Annotated[tuple[Side, ...], Range, OneOrMany] = ()  # Of squares. They replace `factors`.
     every: Count = 10  # Steps between draws.
     final: Literal["size", "largest"] = "size"  # What the run ends at,
@@ -114,7 +118,11 @@ class TrainSettings(Settings):
     l1: Factors = ()  # Weights of penalties in the loss, by pattern.
     l2: Factors = ()
     quantize: QuantizeSettings = QuantizeSettings()
+    patience: Natural = 0  # Above 0: stop after so many evaluations in a row with no better score.
+    min_gain: NonNegative = 0.0  # By which a score must rise to count as better there.
     log_every: Count = 50
+    histograms_every: Natural = 0  # Of weights and gradients, in TensorBoard. 0: none.
+    profile: bool = False  # True: a few steps are traced by JAX's profiler.
     checkpoint_every: Count = 500
     keep: Annotated[int, pydantic.Field(ge=2)] = 2
     keep_every: Natural = 0
@@ -183,7 +191,12 @@ class EvalSettings(Settings):
     )
     voc_iou: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.5
     # Per image and class, in COCO's protocol. 0: 100, or more if the split's images hold more.
-    max_detections: Annotated[Natural, pydantic.AfterValidator(_as_limit)] = 0
+    max_detections: Annotated[Natural, _zero_or_from(100, "to follow the data")] = 0
+    # The longer side of the tiles that cover an image. 0: those that it trains on, if any.
+    tile: Annotated[Natural, _zero_or_from(32, "for whole images")] | Literal["native"] = 0
+    tile_overlap: Annotated[float, pydantic.Field(ge=0, le=0.9)] = 0.25  # At least.
+    flip: bool = False  # True: detections are averaged with those of the mirrored image,
+    scales: Annotated[tuple[Factor, ...], OneOrMany] = ()  # and over these multiples of the size.
     averaged: bool = True  # False: the raw variables are scored and loaded, despite `train.ema`.
     stride: Count = 1  # Of a split, only every so many images are scored,
     max_images: Natural = 0  # and of those only the first so many. 0: all.
@@ -255,6 +268,11 @@ def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 def uses_average(config: ConfigDict | Mapping[str, Any]) -> bool:
     """Whether the moving average is what is scored and loaded. An older run's fields will do."""
     return config["train"]["ema"] > 0 and config["eval"].get("averaged", True)
+
+
+def protocols_of(config: ConfigDict | Mapping[str, Any]) -> tuple[ProtocolName, ...]:
+    """Those that it is scored by. Proposals have no class, so only recall applies to them."""
+    return ("proposals",) if config["model"].get("proposals_only") else config["eval"]["protocols"]
 
 
 def default_config() -> ConfigDict:

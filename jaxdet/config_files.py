@@ -1,13 +1,15 @@
 """Configs from files and built-in names, and overrides of their fields."""
 
 import ast
+import contextlib
 import inspect
+import itertools
 import os
 import runpy
 import sys
 import textwrap
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,46 @@ def file_and_variant(name: str | os.PathLike[str]) -> tuple[str, str]:
 
 def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None) -> ConfigDict:
     """A config from `FILE.py` or a built-in name, with an optional `:VARIANT`."""
+    path, variant = _find(name)
+    if path.suffix != ".py":
+        raise UserError(
+            f"--config: {path} is not a .cfg, a .config, or a Python file with get_config()."
+        )
+    with _running(path) as defined:
+        get_config = defined.get("get_config")
+        if get_config is None:
+            raise UserError("it defines no get_config().")
+        if variant and not inspect.signature(get_config).parameters:
+            raise UserError("it has no variants.")
+        config = get_config(variant) if variant else get_config()
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"{path}: get_config() must return the config.")
+    return override(config, overrides or {})
+
+
+def load_sweep(name: ConfigDict | str | os.PathLike[str], most: int) -> Any:
+    """What a config file's `sweep()` gives: a search, or up to `most` trials."""
+    if not isinstance(name, str | os.PathLike) or (found := _find(name))[0].suffix != ".py":
+        raise UserError(
+            "Only a config in Python has a sweep(). Write one whose get_config() returns "
+            "jaxdet.load_config(FILE), or give jaxdet.sweep its trials."
+        )
+    path, variant = found
+    with _running(path) as defined:
+        if (sweep := defined.get("sweep")) is None:
+            raise UserError(
+                "it defines no sweep(). Add one, such as:\n"
+                '  def sweep(): return jaxdet.sweeps.product({"seed": range(3)})'
+            )
+        space = sweep(variant) if variant and inspect.signature(sweep).parameters else sweep()
+        if space is None or isinstance(space, Mapping):
+            raise UserError(
+                "sweep() must yield a dictionary for each trial, or return a list of them."
+            )
+        return list(itertools.islice(space, most)) if isinstance(space, Iterable) else space
+
+
+def _find(name: str | os.PathLike[str]) -> tuple[Path, str]:
     file, variant = file_and_variant(name)
     path = builtin_configs().get(file, Path(file).expanduser())
     if not path.is_file():
@@ -42,35 +84,25 @@ def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None
             f"--config: there is no file {file}, nor a built-in config of that name. "
             f"{suggest(path.stem, builtin_configs())}"
         )
-    if path.suffix != ".py":
-        raise UserError(
-            f"--config: {path} is not a .cfg, a .config, or a Python file with get_config()."
-        )
-    return override(_run(path, variant), overrides or {})
+    return path, variant
 
 
-def _run(path: Path, variant: str) -> ConfigDict:
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[dict[str, Any]]:
+    """What a file defines. It is the user's, so whatever it raises is theirs to mend."""
     if (
         path not in builtin_configs().values()
         and (folder := str(path.absolute().parent)) not in sys.path
     ):
         sys.path.append(folder)  # As for a script, modules beside it can be imported and named.
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is None:
-            raise UserError("it defines no get_config().")
-        if variant and not inspect.signature(get_config).parameters:
-            raise UserError("it has no variants.")
-        config = get_config(variant) if variant else get_config()
+        yield runpy.run_path(str(path))
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    except Exception as error:  # The file is the user's, so whatever it raises is theirs to mend.
+    except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         line = f", line {frames[-1].lineno}" if frames else ""
         raise UserError(f"{path}{line}: {type(error).__name__}: {error}") from error
-    if not isinstance(config, ConfigDict | Mapping):
-        raise UserError(f"{path}: get_config() must return the config.")
-    return config
 
 
 def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> ConfigDict:

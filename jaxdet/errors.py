@@ -1,11 +1,29 @@
 """The error that a user can mend, and the phrases that its messages share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class UserError(ValueError):
     """A wrong path, field, value or file. The command line prints it without a traceback."""
+
+
+class DivergedError(UserError):
+    """A loss or a gradient is not finite. A sweep records it, and goes on."""
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """For a rehearsal, whose remarks the real thing will make."""
+    log = logging.getLogger("jaxdet")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def first_few(names: Sequence[str], limit: int = 5) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
-from jaxdet import detectors, devices, evaluation
+from jaxdet import detectors, devices, evaluation, fusion
+from jaxdet.config import protocols_of
 from jaxdet.conventions import detection_limit
 from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
@@ -22,7 +23,13 @@ from jaxdet.data.masks import Rle
 from jaxdet.errors import UserError
 from jaxdet.evaluation.coco import PROPOSAL_COUNTS
 from jaxdet.evaluation.masks import MaskScores
+from jaxdet.stitching import stitch
 from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
+
+_MENDS = {
+    "data.multiscale": "Empty data.multiscale.factors and data.multiscale.sides.",
+    "eval.scales": "Use other factors, or none.",
+}
 
 
 class Evaluation(NamedTuple):
@@ -39,6 +46,24 @@ def blank_images(config: ConfigDict) -> np.ndarray:
 def abstract_variables(config: ConfigDict, detector: Detector) -> Variables:
     """The shapes and types of a detector's variables, without computing them."""
     return jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
+
+
+def check_size(config: ConfigDict, detector: Detector, size: tuple[int, ...], field: str) -> None:
+    """Stop now, and not at its first use, if the network cannot take a size that a field sets."""
+    other = copy.deepcopy(config)
+    other.data.size = size
+    try:
+        if abstract_variables(other, detector) != abstract_variables(config, detector):
+            raise UserError("its weights are for one size.")
+    except UserError as error:
+        raise UserError(
+            f"{field}: the network cannot take {size[1]}x{size[0]}: {error}\n{_MENDS[field]}"
+        ) from error
+
+
+def check_scales(config: ConfigDict, detector: Detector) -> None:
+    for factor in config.eval.scales:
+        check_size(config, detector, canvases.scaled(config.data, factor).size, "eval.scales")
 
 
 def named_losses(terms: Scalars) -> Scalars:
@@ -101,10 +126,10 @@ class Model:
     def __init__(self, config: ConfigDict, variables: Variables, step: int = 0) -> None:
         self.config, self.variables, self.step = config, variables, step
         self.class_names: tuple[str, ...] = config.data.class_names
-        self.protocols: tuple[evaluation.ProtocolName, ...] = config.eval.protocols
+        self.protocols = protocols_of(config)
         self.detector = detectors.build(copy.deepcopy(config), len(self.class_names))
-        if config.model.get("proposals_only"):  # Its boxes have no class, so only recall applies.
-            self.class_names, self.protocols = ("object",), ("proposals",)
+        if config.model.get("proposals_only"):
+            self.class_names = ("object",)
         self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
         self._prepare = getattr(detectors.find(config.model.name), "prepare", None)
         self._prepared: tuple[list[Tensor], Variables] = [], {}
@@ -150,11 +175,11 @@ class Model:
 
         Images are uint8 RGB `[h, w, 3]`, of any sizes.
         """
-        images, size = list(map(_checked, images)), tiles.tile_size(self.config.data)
-        covers = [tiles.cover(image.shape[:2], size) for image in images]
+        images, tiling = list(map(checked_image, images)), tiles.Tiling.of(self.config)
+        covers = [tiles.cover(image.shape[:2], *tiling) for image in images]
         pieces = [tile.cut(image) for image, c in zip(images, covers, strict=True) for tile in c]
-        results = (found.take(found.scores >= threshold) for found in self._detect(pieces))
-        return [tiles.merge(cover, [next(results) for _ in cover]) for cover in covers]
+        results = (found.take(found.scores >= threshold) for found in self._averaged(pieces))
+        return [stitch(cover, [next(results) for _ in cover]) for cover in covers]
 
     def paste(self, found: Instances, size: tuple[int, ...]) -> np.ndarray:
         """bool `[n, height, width]`: the masks of detections in an image of that size or shape."""
@@ -172,9 +197,21 @@ class Model:
             raise UserError("These detections have no masks. Mask R-CNN predicts them.")
         return pasting.patches(found, (size[0], size[1]), self.config.data.paste)
 
-    def _detect(self, images: list[np.ndarray]) -> list[Instances]:
-        data, settings, results = self.config.data, self.config.eval, {}
-        infer = functools.partial(self._inference(), self._running(), self.step)
+    def _averaged(self, images: list[np.ndarray], objects: int = 0) -> list[Instances]:
+        """Over the views that `eval.scales` and `eval.flip` ask for."""
+        config, views = self.config, []
+        sized = (canvases.scaled(config.data, factor) for factor in config.eval.scales or [1])
+        for data in {data.size: data for data in sized}.values():
+            views.append(self._detect(images, data, objects))
+            if config.eval.flip:
+                mirrored = self._detect([image[:, ::-1] for image in images], data, objects)
+                pairs = zip(mirrored, images, strict=True)
+                views.append([fusion.unmirrored(f, image.shape[1], config) for f, image in pairs])
+        return views[0] if len(views) == 1 else list(map(fusion.fuse, zip(*views, strict=True)))
+
+    def _detect(self, images: list[np.ndarray], data: ConfigDict, objects: int) -> list[Instances]:
+        settings, results = self.config.eval, {}
+        infer = functools.partial(self._inference(objects), self._running(), self.step)
         groups = canvases.grouped([image.shape[:2] for image in images], data, settings.pad_to)
         for canvas, members in groups.items():
             # Powers of two keep the compiled shapes few.
@@ -211,13 +248,17 @@ class Model:
             raise UserError("evaluate takes a dataset: give it jaxdet.open_dataset(path, split).")
         class_names, settings = self.config.data.class_names, self.config.eval
         dataset = self.for_scoring(dataset)
-        limit = settings.max_detections or detection_limit(dataset.most_objects())
+        objects = dataset.most_objects()
+        limit = settings.max_detections or detection_limit(objects)
         kept, totals, count = {}, collections.defaultdict[str, float](float), 0
         most = max(limit, *PROPOSAL_COUNTS) if "proposals" in self.protocols else limit
         masks = MaskScores(class_names, limit)
         for index, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
             views, parts, losses = zip(*group, strict=True)
-            found = tiles.merge([view.tile for view in views], parts)
+            if settings.flip or settings.scales:  # The losses stay those of the plain view.
+                image = dataset.records[index].pixels()
+                parts = (*self._averaged([v.tile.cut(image) for v in views], objects),)
+            found = stitch([view.tile for view in views], parts)
             found = found.take(slice(most)) if len(views) > 1 else found
             if found.masks is not None and dataset.has_masks:
                 rles = self.rles(found, dataset.records[index].size)
@@ -240,7 +281,8 @@ class Model:
         """Each image or tile, with its detections and its losses."""
         data, infer = self.config.data, self._inference(dataset.most_objects())
         size, variables = devices.round_up(self.config.eval.batch_size), self._running()
-        batches = loader.eval_batches(dataset, data, size, self.config.eval.pad_to)
+        pad_to, tiling = self.config.eval.pad_to, tiles.Tiling.of(self.config)
+        batches = loader.eval_batches(dataset, data, size, pad_to, tiling)
         with loader.prefetched(batches, data.workers) as stream:
             for batch, views in stream:
                 results = infer(variables, self.step, batch.images, batch.sizes, batch.truth)
@@ -250,7 +292,15 @@ class Model:
                     yield view, view.placement.restore(found.take(i)), terms
 
 
-def _checked(image: np.ndarray) -> np.ndarray:
+def restyled(model: Model, **style: Any) -> Model:
+    """The same weights, with those fields of `Style` in every part of the network."""
+    config = copy.deepcopy(model.config)
+    for section in [key for key in config.model if key.endswith("style")]:
+        config.model[section] = {**config.model[section], **style}
+    return Model(config, model.variables, model.step)
+
+
+def checked_image(image: np.ndarray) -> np.ndarray:
     image = np.asarray(image)
     if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or image.size == 0:
         raise UserError(

@@ -17,15 +17,19 @@ class Output:
         self.written = {(folder / os.fsdecode(name)).resolve() for name in names}
 
     def check(self, names: list[str], inputs: list[Path]) -> None:
-        replaceable = self.written - {path.resolve() for path in inputs}
+        read = {path.resolve() for path in inputs}
         for path in (self._folder / name for name in names):
-            if path.exists() and path.resolve() not in replaceable:
+            if path.exists() and (path.resolve() in read or path.resolve() not in self.written):
                 raise UserError(f"--output: a result would replace {path}. Choose another folder.")
 
-    def write(self, name: str, content: bytes) -> None:
+    def claim(self, name: str) -> Path:
+        """Where to write it."""
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.resolve() not in self.written:
             with self._ledger.open("ab") as ledger:
                 ledger.write(os.fsencode(name) + b"\0")
-        path.write_bytes(content)
+        return path
+
+    def write(self, name: str, content: bytes) -> None:
+        self.claim(name).write_bytes(content)

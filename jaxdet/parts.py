@@ -106,7 +106,7 @@ def import_named(name: str) -> Any:
     seen, allowed = _watch.get((set(), None))
     if allowed is not None and name not in allowed:
         raise UserError(
-            f"'{name}' is code outside jaxdet.\nIf you trust this workdir, add --trust_code "
+            f"'{name}' is code outside jaxdet.\nIf you trust this model, add --trust_code "
             "(trust_code=True), or give the run's --config again."
         )
     seen.add(name)

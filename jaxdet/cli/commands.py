@@ -12,7 +12,7 @@ from jaxdet.api import load_config
 from jaxdet.cli.exporting import export
 from jaxdet.cli.models import load_model
 from jaxdet.cli.scoring import evaluate
-from jaxdet.cli.tables import print_scores
+from jaxdet.cli.tables import print_model_scores
 from jaxdet.config_files import Overrides, override
 from jaxdet.config_writing import as_python
 from jaxdet.data import converting
@@ -20,11 +20,11 @@ from jaxdet.data.formats import FORMATS
 from jaxdet.data.opening import absolute
 from jaxdet.data.splits import Splits, source_options
 from jaxdet.detectors.yolo import is_classifier
-from jaxdet.errors import UserError
+from jaxdet.errors import UserError, suggest
 from jaxdet.interop import foreign
 from jaxdet.interop.tfod.project import Project, is_pipeline, read_project
 from jaxdet.outputs import Output
-from jaxdet.prediction import RESULTS, predict_files
+from jaxdet.prediction import predict_files, results
 from jaxdet.runtime import cache_dir, tune_process
 from jaxdet.training.journal import read_scores
 from jaxdet.training.workdir import Workdir
@@ -37,21 +37,47 @@ def train(flags: Namespace) -> None:
     model = api.train(flags.config, flags.workdir, overrides=overrides)
     for split in model.config.data.eval_splits:
         if scores := read_scores(Workdir(flags.workdir), model.step, split):
-            print_scores(scores, model, f"Step {model.step} on '{split}'")
+            print_model_scores(scores, model, f"Step {model.step} on '{split}'")
+
+
+def sweep(flags: Namespace) -> None:
+    from jaxdet.cli.analysis import print_frame  # pandas and Matplotlib take a second to import.
+    from jaxdet.sweeps import running
+
+    table = running.sweep(flags.config, flags.workdir, overrides=flags.overrides, trial=flags.trial)
+    print_frame(table.drop(columns="best trial").set_index("rank"))
+    folder = Path(flags.workdir).expanduser()
+    if best := table["best trial"][0]:
+        print(f"\nThe best trial: {folder / best}")
+    print(f"The table and its plot: {folder / 'results.csv'}, {folder / 'results.png'}")
+
+
+def report(flags: Namespace) -> None:
+    from jaxdet import reports
+
+    names = ("split", "threshold", "against", "checkpoint", "overrides", "config", "trust_code")
+    print(reports.report(flags.workdir, **{name: getattr(flags, name) for name in names}))
 
 
 def predict(flags: Namespace) -> None:
-    if flags.threshold is not None and not 0 <= flags.threshold <= 1:
-        raise UserError(f"--threshold is {flags.threshold}. Give a score from 0 to 1.")
+    formats = {name.strip() for given in flags.format or () for name in given.split(",")}
+    for name in formats - {*results.FORMATS}:
+        raise UserError(f"--format: there is no '{name}'. {suggest(name, results.FORMATS)}")
     model, output = load_model(flags), Path(flags.output).expanduser()
     threshold = model.config.eval.threshold if flags.threshold is None else flags.threshold
     if 0 < threshold < (least := model.config.model.get("nms", {}).get("score_threshold", 0)):
         log.warning("NMS drops scores up to %g. Lower model.nms.score_threshold too.", least)
-    images, detections = predict_files(model, Path(flags.input).expanduser(), output, threshold)
+    source = Path(flags.input).expanduser()
+    totals = predict_files(model, source, output, threshold, formats, drawn=not flags.no_draw)
+    listing = output / results.RESULTS
     if is_classifier(model.config.model):
-        for row in json.loads((output / RESULTS).read_bytes()):
+        for row in json.loads(listing.read_bytes()):
             print(f"{row['file']}  {row['score']:7.2%}  {row['class']}")
-    print(f"{detections} detections in {images} image(s): {output / RESULTS}")
+    seen = {"image(s)": totals.images, "frame(s) of video": totals.frames}
+    where = " and ".join(f"{count} {what}" for what, count in seen.items() if count)
+    print(f"{totals.detections} detections in {where}, at threshold {threshold:g}: {listing}")
+    if totals.unreadable:
+        log.warning("Files that could not be read: %d", totals.unreadable)
 
 
 def _read(name: str, overrides: Overrides) -> tuple[Project | None, ConfigDict]:
@@ -157,6 +183,8 @@ COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "check": check,
+    "sweep": sweep,
+    "report": report,
     "convert": convert,
     "export": export,
 }

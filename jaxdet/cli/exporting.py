@@ -1,8 +1,10 @@
 """The command `export`."""
 
+import logging
 from argparse import Namespace
 from pathlib import Path
 
+from jaxdet import api
 from jaxdet.cli.models import load_model
 from jaxdet.data.converting import check_destination
 from jaxdet.errors import UserError
@@ -11,11 +13,25 @@ from jaxdet.outputs import Output
 from jaxdet.training import checkpoints, start
 from jaxdet.training.workdir import Workdir
 
+log = logging.getLogger(__name__)
+
 
 def export(flags: Namespace) -> None:
-    write = {"darknet": _as_darknet, "workdir": _as_workdir}[flags.format]
+    if flags.format != "darknet" and (
+        flags.cut is not None or flags.fold_norm or flags.clear_counter
+    ):
+        raise UserError("--cut, --fold_norm and --clear_counter are for --format=darknet.")
+    write = {"darknet": _as_darknet, "workdir": _as_workdir}.get(flags.format, _as_portable)
     for path in write(flags, Path(flags.output).expanduser()):
         print(path)
+
+
+def _as_portable(flags: Namespace, path: Path) -> list[Path]:
+    if path.resolve() in [Path(given).expanduser().resolve() for given in flags.weights or ()]:
+        raise UserError(f"--output: a result would replace {path}. Choose another name.")
+    files, agreement = api.export(load_model(flags), flags.format, path)
+    log.info("The export has been run: %s.", agreement)
+    return files
 
 
 def _as_darknet(flags: Namespace, path: Path) -> list[Path]:
@@ -38,8 +54,8 @@ def _as_darknet(flags: Namespace, path: Path) -> list[Path]:
 
 def _as_workdir(flags: Namespace, path: Path) -> list[Path]:
     """One checkpoint, which may be a mean of several, with a fresh optimiser."""
-    if flags.weights or flags.cut is not None or flags.fold_norm or flags.clear_counter:
-        raise UserError("--format=workdir takes --workdir and --checkpoint, and none of Darknet's.")
+    if flags.weights:
+        raise UserError("--format=workdir takes --workdir and --checkpoint, and no --weights.")
     check_destination(path)
     model, workdir = load_model(flags), Workdir(path)
     with workdir.claim(), checkpoints.writer(workdir, model.config) as manager:

@@ -1,28 +1,30 @@
 """The command `eval`."""
 
-import contextlib
 import json
 import logging
-import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from jaxdet import api, evaluation
 from jaxdet.cli.models import load_model
-from jaxdet.cli.tables import print_scores
+from jaxdet.cli.tables import print_model_scores, print_scores
 from jaxdet.config import complete
+from jaxdet.conventions import detection_limit
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.formats import coco_json
-from jaxdet.data.layout import TRAINING
-from jaxdet.data.splits import HOLDOUT, SAMPLE, Splits
+from jaxdet.data.results import read_results
+from jaxdet.data.splits import SAMPLE, Splits
 from jaxdet.data.writers import coco, valid
 from jaxdet.errors import UserError
+from jaxdet.evaluation.masks import MaskScores
 from jaxdet.inference import Model
 from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.structs import Instances
+from jaxdet.training import eval_data
 from jaxdet.training.scoring import await_checkpoint, follow
 from jaxdet.training.workdir import Workdir
 
@@ -30,11 +32,23 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(flags: Namespace) -> None:
+    if not (flags.workdir or flags.weights or flags.detections):
+        raise UserError(
+            "eval needs --workdir or --weights; or, to score a COCO results file, --detections."
+        )
+    if flags.threshold is not None and not flags.errors:
+        raise UserError("--threshold goes with --errors. AP is over all scores.")
     scores_file, results_file = (_result_file(flags, name) for name in ("json", "results"))
     if flags.follow:
         _follow(flags, scores_file)
-        return
-    if flags.weights and is_pipeline(flags.config) and flags.split not in ("train", SAMPLE):
+    elif flags.detections:
+        _write_scores(scores_file, _score_file(flags))
+    else:
+        _write_scores(scores_file, _score_model(flags, results_file))
+
+
+def _score_model(flags: Namespace, results_file: Path | None) -> dict[str, float]:
+    if flags.weights and is_pipeline(flags.config or "") and flags.split not in ("train", SAMPLE):
         project = read_project(flags.config, flags.overrides, for_training=False)
         project.require("eval")
         if not flags.names:
@@ -44,8 +58,9 @@ def evaluate(flags: Namespace) -> None:
         raise UserError("Result files need classes, and proposals have none. Use predict.")
     if output := flags.valid and Output(Path(flags.valid).expanduser()):
         output.check(valid.file_names(model.class_names), [])
-    split, dataset = _to_score(flags, model, only_detect=bool(results_file or output))
-    results = coco.Results(dataset) if results_file else None
+    needs_labels = flags.json or flags.errors or flags.against or not (results_file or output)
+    split, dataset = _to_score(flags, model, may_lack_labels=not needs_labels)
+    results, scores = coco.Results(dataset) if results_file else None, dict[str, float]()
 
     def record(index: int, found: Instances) -> None:
         if results:
@@ -56,8 +71,7 @@ def evaluate(flags: Namespace) -> None:
         scores, _, detections = model.evaluate(dataset, record)
         files = ", ".join(Path(path).name for path in flags.weights or ())
         title = f"{files or f'Step {model.step}'} on '{split}', {len(dataset)} images"
-        print_scores(scores, model, title, dataset.most_objects())
-        _write_scores(scores_file, scores)
+        print_model_scores(scores, model, title, dataset.most_objects())
     else:
         log.warning("The split '%s' has no labels: its results are written, but not scored.", split)
         detections = _detect(model, dataset, record)
@@ -66,6 +80,62 @@ def evaluate(flags: Namespace) -> None:
         results.write(results_file)
     for name, content in valid.result_files(dataset, detections).items() if output else ():
         output.write(name, content)
+    return scores | _analyse(flags, split, dataset, detections, model.config)
+
+
+def _score_file(flags: Namespace) -> dict[str, float]:
+    """It needs the dataset's labels, and not its images."""
+    if flags.results or flags.valid or flags.names or flags.checkpoint != "best":
+        raise UserError("--detections takes no --results, --valid, --names or --checkpoint.")
+    config = api.load_config(flags.config or ConfigDict(), flags.overrides)
+    splits, settings, path = (
+        Splits(config, "labels"),
+        config.eval,
+        Path(flags.detections).expanduser(),
+    )
+    split = flags.split or eval_data.default_split(splits, config.data, is_other=True)
+    dataset, title = splits.split(split), f"The split '{split}'"
+    dataset = dataset.for_scoring(dataset.class_names, title)
+    found, masks = read_results(
+        path, dataset, not (config.data.classes or config.data.ignore_classes)
+    )
+    names, limit = (
+        dataset.class_names,
+        settings.max_detections or detection_limit(dataset.most_objects()),
+    )
+    truths, outlined = (
+        [dataset.truth(index) for index in range(len(dataset))],
+        MaskScores(names, limit),
+    )
+    for index, rles in enumerate(masks if masks and dataset.has_masks else ()):
+        outlined.add(index, *dataset.outlined_truth(index), found[index], rles)
+    scores = evaluation.score(truths, found, names, settings.protocols, settings.voc_iou, limit)
+    scores |= outlined.scores()
+    print_scores(scores, config, names, f"{path.name} on '{split}', {len(dataset)} images")
+    return scores | _analyse(flags, split, dataset, found, config)
+
+
+def _analyse(
+    flags: Namespace,
+    split: str,
+    dataset: Dataset,
+    found: Sequence[Instances],
+    config: ConfigDict,
+) -> dict[str, float]:
+    """Print what `--errors` and `--against` ask for, and give its figures."""
+    if not (flags.errors or flags.against):
+        return {}
+    from jaxdet.analysis import Analysis  # pandas and Matplotlib take a second to import.
+    from jaxdet.cli import analysis as printing
+    from jaxdet.reports import rivals
+
+    analysis = Analysis.of(config, dataset, found, flags.threshold)
+    figures = printing.print_errors(analysis) if flags.errors else {}
+    if flags.against:
+        trust = dict(config=flags.config, trust_code=flags.trust_code)
+        other = rivals.analysed(flags.against, split, dataset, **trust)
+        figures |= printing.print_difference(analysis.against(other), flags.against)
+    return figures
 
 
 def _write_scores(file: Path | None, scores: dict[str, float]) -> None:
@@ -76,8 +146,11 @@ def _write_scores(file: Path | None, scores: dict[str, float]) -> None:
 
 def _follow(flags: Namespace, scores_file: Path | None) -> None:
     """It may start before the run does."""
-    if not flags.workdir or flags.results or flags.valid or flags.checkpoint != "best":
-        raise UserError("--follow takes a --workdir, and no --results, --valid or --checkpoint.")
+    others = flags.results, flags.valid, flags.errors, flags.against, flags.checkpoint != "best"
+    if not flags.workdir or any(others):
+        raise UserError(
+            "--follow takes a --workdir, and no --results, --valid, --checkpoint or analysis."
+        )
     if not flags.timeout >= 0:
         raise UserError(f"--timeout is {flags.timeout}. Give the seconds to wait.")
     workdir = Workdir(flags.workdir)
@@ -99,59 +172,22 @@ def _detect(
     return detections
 
 
-def _to_score(flags: Namespace, model: Model, only_detect: bool) -> tuple[str, Dataset]:
-    """With `only_detect`, a split that has no labels will do."""
-    data, splits = model.config.data, Splits(model.config)
-    stored = Workdir(flags.workdir).read_config() if flags.workdir else None
-    is_other = not stored or Path(data.path).name != Path(stored["data"]["path"]).name
-    split = flags.split or _default_split(splits, data, is_other)
-    if split == HOLDOUT and not _is_own_holdout(splits, data):
-        raise UserError(
-            "This run held out no such images: the data, its splits or the seed are not those "
-            "that it trained with.\nName one of the dataset's own splits with --split."
-        )
-    if only_detect and not flags.json and not len(splits.split(split).objects):
-        return split, splits.split(split).for_model(data.class_names)
-    dataset = model.for_scoring(splits.thinned(split), f"The split '{split}'")
-    if not is_other:
-        splits.warn_if_trained_on(split)
-    elif stored and os.path.exists(stored["data"]["path"]):  # Another dataset may repeat that one.
-        with contextlib.suppress(UserError):
-            Splits(complete(stored)).warn_if_trained_on(split, dataset)
-    return split, dataset
+def _to_score(flags: Namespace, model: Model, may_lack_labels: bool) -> tuple[str, Dataset]:
+    trained = complete(Workdir(flags.workdir).read_config()) if flags.workdir else None
+    return eval_data.to_score(model, flags.split, trained, may_lack_labels)
 
 
 def _result_file(flags: Namespace, name: str) -> Path | None:
     if not getattr(flags, name):
         return None
     file = Path(getattr(flags, name)).expanduser()
-    inputs = [Path(path).expanduser() for path in (*(flags.weights or ()), flags.names) if path]
+    given = *(flags.weights or ()), flags.names, flags.detections, flags.against
+    inputs = [Path(path).expanduser() for path in given if path]
     inputs += [(run := Workdir(flags.workdir)).config, run.metrics] if flags.workdir else []
     if file.is_dir() or file.resolve() in [path.resolve() for path in inputs]:
         raise UserError(
-            f"--{name}: {file} is a folder, or one of the run's own files. Name another."
+            f"--{name}: {file} is a folder, or one of the run's own files or inputs. Name another."
         )
     if file.is_file() and coco_json.resembles(file):
         raise UserError(f"--{name}: {file} holds a dataset's annotations. Name another file.")
     return file
-
-
-def _default_split(splits: Splits, data: ConfigDict, is_other: bool) -> str:
-    """The run's first. Of another dataset, the split that is named or is there to be scored."""
-    source, first = splits.source, (*data.eval_splits, "val")[0]
-    if is_other and not (first == HOLDOUT and _is_own_holdout(splits, data)):
-        only = next(iter(source.splits)) if len(source.splits) == 1 else None
-        choices = (
-            source.named,
-            source.find(first),
-            source.find("val"),
-            None if only in TRAINING else only,
-        )
-        first = next(filter(None, choices), first)
-    return first if first == HOLDOUT else source.require(first)
-
-
-def _is_own_holdout(splits: Splits, data: ConfigDict) -> bool:
-    with contextlib.suppress(UserError):
-        return HOLDOUT in data.eval_splits and splits.fingerprint() == data.fingerprint
-    return False

@@ -1,24 +1,33 @@
 """Tables in the terminal."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 import rich.box
 import rich.console
 import rich.table
+from ml_collections import ConfigDict
 
 from jaxdet import evaluation
-from jaxdet.data.tiles import tile_size
+from jaxdet.config import protocols_of
+from jaxdet.data.tiles import Tiling
 from jaxdet.evaluation import coco, masks
 from jaxdet.inference import Model
 
 
 def plain_console() -> rich.console.Console:
     """Names are the user's text, never markup. Lines are left whole, to be copied."""
-    return rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    width = None if sys.stdout.isatty() else 1000  # A pipe has no edge to fold a cell at.
+    return rich.console.Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, width=width
+    )
 
 
 def print_table(
-    console: rich.console.Console, headings: Sequence[str], rows: Iterable[Sequence[str]]
+    console: rich.console.Console,
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    title: str = "",
 ) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
     for place, heading in enumerate(headings):
@@ -26,15 +35,34 @@ def print_table(
     for row in rows:
         grid.add_row(*row)
     console.print()
+    if title:
+        console.print(title, style="bold")
     console.print(grid, soft_wrap=False)
 
 
-def print_scores(scores: Mapping[str, float], model: Model, title: str, objects: int = 0) -> None:
-    """Each protocol in words, then its figures. A dash is one that is undefined.
+def print_model_scores(
+    scores: Mapping[str, float], model: Model, title: str, objects: int = 0
+) -> None:
+    """`objects` is the most in one scored image, where the model did not train with them."""
+    settings, tile = model.config.eval, Tiling.of(model.config).size
+    per = f"tile of {tile[1]}x{tile[0]} pixels" if tile else "image"
+    notes = [f"NMS keeps at most {model.max_detections(objects)} detections per {per}"]
+    views = ["the image and its mirror"] * settings.flip
+    views += [f"sizes times {', '.join(f'{x:g}' for x in settings.scales)}"] * bool(settings.scales)
+    notes += [f"Detections are averaged over {', at '.join(views)}"] * bool(views)
+    print_scores(scores, model.config, model.class_names, title, notes)
 
-    `objects` is the most in one of the scored images, where the model did not train with them.
-    """
-    console, settings, limit = plain_console(), model.config.eval, coco.limit_of(scores)
+
+def print_scores(
+    scores: Mapping[str, float],
+    config: ConfigDict,
+    class_names: Sequence[str],
+    title: str,
+    notes: Sequence[str] = (),
+) -> None:
+    """Each protocol in words, then its figures. A dash is one that is undefined."""
+    console, settings, limit = plain_console(), config.eval, coco.limit_of(scores)
+    protocols = protocols_of(config)
 
     def table(headings: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
         cells = (
@@ -45,24 +73,23 @@ def print_scores(scores: Mapping[str, float], model: Model, title: str, objects:
 
     console.print(title, style="bold")
     columns = []
-    for name in model.protocols:
+    for name in protocols:
         protocol = evaluation.protocol(name, settings.voc_iou, limit)
         console.print(protocol.description)
         columns += {"coco": ["AP", "AP50"], "proposals": []}.get(name, [protocol.headline])
-    tile = tile_size(model.config.data)
-    per = f"tile of {tile} pixels" if tile else "image"
-    console.print(f"NMS keeps at most {model.max_detections(objects)} detections per {per}")
-    kinds = {"": ""} if "coco" in model.protocols else {}  # The prefix of keys, by a row's label.
+    for note in notes:
+        console.print(note)
+    kinds = {"": ""} if "coco" in protocols else {}  # The prefix of keys, by a row's label.
     if any(key.startswith(masks.PREFIX) for key in scores):
         kinds["mask "] = masks.PREFIX
         columns += ["mask/AP", "mask/AP50"]
     if kinds:
         for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
             table(keys, {kind + label: [p + key for key in keys] for kind, p in kinds.items()})
-    if "proposals" in model.protocols:
+    if "proposals" in protocols:
         counts = [str(count) for count in coco.PROPOSAL_COUNTS]
         rows = {"AR": "AR", "R50": "R50@"}.items()
         table(counts, {row: [f"proposals/{key}{n}" for n in counts] for row, key in rows})
     if columns:
-        per_class = {name: [f"{column}/{name}" for column in columns] for name in model.class_names}
+        per_class = {name: [f"{column}/{name}" for column in columns] for name in class_names}
         table(columns, per_class | {"(all)": columns})

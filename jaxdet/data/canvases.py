@@ -59,6 +59,14 @@ def multiscale(data: ConfigDict) -> list[Size]:
     return [(height, width) for height, width in (_MULTIPLE * cells).tolist()]
 
 
+def scaled(data: ConfigDict, factor: float) -> ConfigDict:
+    """With `size` times a factor, in multiples of 32."""
+    if factor == 1:
+        return data
+    size = tuple(_MULTIPLE * max(1, round(side * factor / _MULTIPLE)) for side in data.size)
+    return ConfigDict({**data, "size": size})
+
+
 def drawn(config: ConfigDict, step: int) -> Size | None:
     """The canvas of a step, counted from 0, under multi-scale training."""
     settings, steps = config.data.multiscale, config.train.steps

@@ -14,6 +14,7 @@ from jaxdet.data.dataset import Dataset, Oddities, Record
 from jaxdet.data.layout import STANDARD, rank, usual_name
 from jaxdet.data.opening import open_one
 from jaxdet.data.options import SourceOptions
+from jaxdet.data.soundness import Scrutiny
 from jaxdet.data.source import Source
 from jaxdet.errors import UserError, suggest
 
@@ -21,11 +22,12 @@ AGNOSTIC = "object"
 
 
 def open_source(
-    options: SourceOptions, seed: int = 0, *, thorough: bool = True, strict: bool = True
+    options: SourceOptions, seed: int = 0, *, scrutiny: Scrutiny = "full", strict: bool = True
 ) -> Source:
     """Without `strict`, options may name classes that the data lacks, as a trained model's may."""
     datasets = options.datasets()
-    sources = [open_one(dataset, thorough) for dataset in datasets]
+    # Copies of an image are kept in one split, and only decoding finds them.
+    sources = [open_one(dataset, "full" if options.divide else scrutiny) for dataset in datasets]
     if strict:
         _require("rename", [old for old, _ in options.rename], sources)
         for item, source in zip(options.join, sources[1:], strict=True):

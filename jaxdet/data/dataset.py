@@ -32,6 +32,19 @@ class Example(NamedTuple):
     truth: "Instances"  # Unpadded, in the pixels of `image`.
 
 
+class NamedExample(Example):
+    """One that knows its classes, and so shows itself in a notebook."""
+
+    class_names: tuple[str, ...] = ()
+
+    def _repr_png_(self) -> bytes:
+        from jaxdet.viz.drawing import SHOWN, draw, encode  # As in `Dataset.truth`.
+
+        # `_replace` makes one that has lost them.
+        names = self.class_names or [*map(str, range(1 + self.truth.labels.max(initial=0)))]
+        return encode(draw(self.image, self.truth, names, SHOWN), ".png")
+
+
 class Record(NamedTuple):
     """An image whose pixels are not read yet."""
 
@@ -118,10 +131,12 @@ class Dataset:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Example:
-        return self.example(range(len(self))[operator.index(index)])
+        example = NamedExample(*self.example(range(len(self))[operator.index(index)]))
+        example.class_names = self.class_names
+        return example
 
     def __iter__(self) -> Iterator[Example]:
-        return map(self.example, range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
         classes = len(self.class_names)

@@ -182,16 +182,20 @@ class Placement(NamedTuple):
         scale = np.divide(self.resized, self.original)
         return np.tile(scale[::-1], 2), np.tile(self.offset[::-1], 2)
 
+    def padding(self) -> Sequence[float]:
+        """Its colour."""
+        return self.fill or {"opencv": FILL, "torchvision": _EXACT_FILL}.get(self.resample, GREY)
+
     def place_image(self, image: np.ndarray) -> np.ndarray:
-        window = -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0]
+        window = -self.offset[1], -self.offset[0], self.canvas[1], self.canvas[0], self.padding()
         if self.resample == "torchvision":  # Plain bilinear, and never rounded to whole levels.
             image = cv2.resize(image.astype(np.float32), self.resized[::-1])
-            return _on_canvas(image, *window, self.fill or _EXACT_FILL)
+            return _on_canvas(image, *window)
         if self.resample == "darknet":
-            return _on_canvas(_corner_aligned(image, self.resized), *window, self.fill or GREY)
+            return _on_canvas(_corner_aligned(image, self.resized), *window)
         if self.resample in tf_resizing.RULES:
             image = tf_resizing.resize(image, self.resized, self.resample)
-            return _on_canvas(image, *window, self.fill or GREY)
+            return _on_canvas(image, *window)
         # Bilinear sampling skips pixels past a factor of 2, so halve first.
         while image.shape[0] > 2 * self.resized[0] or image.shape[1] > 2 * self.resized[1]:
             half = [
@@ -199,7 +203,7 @@ class Placement(NamedTuple):
                 for have, want in zip(image.shape, self.resized, strict=False)
             ]
             image = cv2.resize(image, half[::-1])
-        return _on_canvas(cv2.resize(image, self.resized[::-1]), *window, self.fill or FILL)
+        return _on_canvas(cv2.resize(image, self.resized[::-1]), *window)
 
     def place(self, truth: Instances) -> Instances:
         scale, shift = self._affine()

@@ -21,6 +21,8 @@ from jaxdet.data.images import Size
 from jaxdet.data.sampling import Epoch, repeat_factors
 from jaxdet.structs import Batch
 
+_WHOLE = tiles.Tiling()
+
 
 def padded_count(count: int, counts: np.ndarray) -> int:
     """The rows that hold `count` boxes: 32, 128, 512 and so on.
@@ -107,19 +109,23 @@ class View(NamedTuple):
 
 
 def eval_batches(
-    dataset: Dataset, data: ConfigDict, batch_size: int, pad_to: int = 0
+    dataset: Dataset,
+    data: ConfigDict,
+    batch_size: int,
+    pad_to: int = 0,
+    tiling: tiles.Tiling = _WHOLE,
 ) -> grain.MapDataset[tuple[Batch, Sequence[View]]]:
     """Every image once, canvas by canvas: whole, or tile by tile. Rows with no view are filler."""
-    distinct, size = np.unique(dataset.box_counts()), tiles.tile_size(data)
+    distinct = np.unique(dataset.box_counts())
     pieces = [
-        (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, size)
+        (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, *tiling)
     ]
     # An image's tiles follow one another, so it is decoded once.
     recent, lock = functools.lru_cache(maxsize=2)(dataset.example), threading.Lock()
 
     def prepare(canvas: Size, number: int) -> tuple[Batch, View]:
         index, tile = pieces[number]
-        if size:
+        if tiling.size:
             with lock:
                 example = recent(index, data.masks, data.mask_side)
             example = crop(example, *tile.window, min_visible=0.5)

@@ -15,7 +15,7 @@ from jaxdet.data.files import Folder, is_image, names_in
 from jaxdet.data.formats import FORMATS, tfds, tfds_catalogue, tfrecord, yolo
 from jaxdet.data.layout import TRAINING, VALIDATION, is_conventional, split_of
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.soundness import make_sound
+from jaxdet.data.soundness import Scrutiny, make_sound
 from jaxdet.data.source import Source, collector_paused
 from jaxdet.errors import UserError
 
@@ -31,8 +31,7 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path)) if is_file else path
 
 
-def open_one(options: ReadOptions, thorough: bool) -> Source:
-    """`thorough` is as in `make_sound`."""
+def open_one(options: ReadOptions, scrutiny: Scrutiny) -> Source:
     listed = () if options.path else options.files
     if listed:
         path = Path(absolute(listed[0][1]))
@@ -75,7 +74,7 @@ def open_one(options: ReadOptions, thorough: bool) -> Source:
             options,
             relative=form.relative,
             pixel_origin=options.pixel_origin if form.pixel_origin else 0,
-            thorough=thorough,
+            scrutiny=scrutiny,
         )
 
     named = split_of(path, folder.root) or ("" if path.is_dir() else "train")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from jaxdet.data.dataset import Dataset, Oddities, Record
 from jaxdet.data.images import Inspection, inspect_images
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError
+
+Scrutiny = Literal["full", "light", "labels"]
 
 SKIPPED = "images skipped as missing or unreadable"
 _FEW = 5000  # So many images are decoded in seconds.
@@ -21,20 +24,23 @@ def make_sound(
     *,
     relative: bool,
     pixel_origin: int,
-    thorough: bool,
+    scrutiny: Scrutiny,
 ) -> Dataset:
     """Check every image and box of a split, so that no fault waits until the middle of a run.
 
     Args:
         relative: Whether the boxes are shares of their image's size.
-        thorough: False leaves a large split's images undecoded where nothing depends on them.
+        scrutiny: `light` leaves a large split's images undecoded where nothing depends on them,
+            and `labels` does not even look for them.
     """
     if not len(found):
         raise UserError(f"{where} has no images.")
     oddities = Oddities(found.oddities)
     _refuse_wrong_boxes(found, options, relative)
-    decode = thorough or len(found) <= _FEW or options.skip_missing or not found.sizes.all()
-    dataset = _with_sound_images(found, where, options, decode, oddities)
+    dataset, is_needed = found, options.skip_missing or not found.sizes.all()
+    if is_needed or scrutiny != "labels":
+        decode = is_needed or scrutiny == "full" or len(found) <= _FEW
+        dataset = _with_sound_images(found, where, options, decode, oddities)
 
     objects = dataset.objects.copy()
     boxes, limits = objects["box"], np.tile(dataset.sizes[:, ::-1].astype(np.int32), 2)

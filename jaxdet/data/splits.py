@@ -17,6 +17,7 @@ from jaxdet.data.composing import draw, open_source
 from jaxdet.data.dataset import Dataset, Record
 from jaxdet.data.layout import VALIDATION
 from jaxdet.data.options import SourceOptions
+from jaxdet.data.soundness import Scrutiny
 from jaxdet.errors import UserError, first_few
 from jaxdet.parts import explain
 
@@ -39,8 +40,7 @@ def open_dataset(
         checked = SourceOptions(path=os.fspath(path), **options)
     except pydantic.ValidationError as error:
         raise UserError(explain(error, "open_dataset")) from None
-    # Copies of an image are kept in one split, and only decoding finds them.
-    return open_source(checked, seed, thorough=bool(checked.divide)).read(split)
+    return open_source(checked, seed, scrutiny="light").read(split)
 
 
 def source_options(data: ConfigDict) -> SourceOptions:
@@ -55,10 +55,12 @@ def identity(record: Record) -> bytes | str:
 class Splits:
     """A config's dataset, divided as the config asks."""
 
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, scrutiny: Scrutiny = "full") -> None:
         self._data, self._eval, self._seed = config.data, config.eval, config.seed
         is_trained = bool(config.data.class_names)
-        self.source = open_source(source_options(config.data), config.seed, strict=not is_trained)
+        self.source = open_source(
+            source_options(config.data), config.seed, scrutiny=scrutiny, strict=not is_trained
+        )
         self.class_names = self.source.class_names
 
     @functools.cached_property

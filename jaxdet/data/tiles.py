@@ -1,19 +1,13 @@
-"""Covering a large image with overlapping tiles, and putting their detections together."""
+"""Covering a large image with overlapping tiles."""
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
 from jaxdet.data.images import Size
-from jaxdet.structs import Instances
-
-_OVERLAP = 0.25  # At least. An object up to this share of a tile is whole in the tile that owns it.
-_SEAM = 0.02  # Of a tile: how far two tiles may differ on where an object's centre is.
 
 
 class Tile(NamedTuple):
@@ -30,52 +24,43 @@ def tile_size(data: ConfigDict) -> int:
     return next((part["size"] for part in data.augment if part["name"] == "random_tile"), 0)
 
 
-def _along(length: int, tile: int) -> list[tuple[int, int, float, float]]:
+class Tiling(NamedTuple):
+    """The arguments of `cover` in scoring and prediction."""
+
+    size: Size | None = None
+    overlap: float = 0.25
+
+    @classmethod
+    def of(cls, config: ConfigDict) -> "Tiling":
+        """Those of `eval.tile` have the shape of the network's input, so none is distorted."""
+        (height, width), side, overlap = (
+            config.data.size,
+            config.eval.tile,
+            config.eval.tile_overlap,
+        )
+        if not side:
+            return cls((side, side) if (side := tile_size(config.data)) else None, overlap)
+        scale = 1 if side == "native" else side / max(height, width)
+        return cls((max(1, round(scale * height)), max(1, round(scale * width))), overlap)
+
+
+def _along(length: int, tile: int, overlap: float) -> list[tuple[int, int, float, float]]:
     """Each tile's start and length, and the two ends of its core."""
-    if not 0 < tile < length:
+    if tile >= length:
         return [(0, length, -math.inf, math.inf)]
-    count = 1 + math.ceil((length - tile) / (tile * (1 - _OVERLAP)))
+    count = 1 + math.ceil((length - tile) / (tile * (1 - overlap)))
     starts = np.linspace(0, length - tile, count).round().astype(int).tolist()
     borders = [-math.inf, *((a + b + tile) / 2 for a, b in itertools.pairwise(starts)), math.inf]
     return [(start, tile, *borders[k : k + 2]) for k, start in enumerate(starts)]  # type: ignore[misc]
 
 
-def cover(size: Size, tile: int) -> list[Tile]:
-    """With a `tile` of 0, the one tile is the image."""
+def cover(size: Size, tile: Size | None, overlap: float = 0.25) -> list[Tile]:
+    """Without a `tile`, the one tile is the image.
+
+    An object up to the share `overlap` of a tile is whole in the tile that owns it.
+    """
     return [
         Tile((x, y, width, height), (left, top, right, bottom))
-        for y, height, top, bottom in _along(size[0], tile)
-        for x, width, left, right in _along(size[1], tile)
+        for y, height, top, bottom in _along(size[0], (tile or size)[0], overlap)
+        for x, width, left, right in _along(size[1], (tile or size)[1], overlap)
     ]
-
-
-def merge(tiles: Sequence[Tile], detections: Sequence[Instances]) -> Instances:
-    """From detections in each tile's pixels to those of the image, best first.
-
-    Each tile answers for the objects centred in its core. On a seam both answer, and NMS decides.
-    """
-    if len(tiles) == 1:
-        return detections[0]
-    parts, depths, seam = [], [], _SEAM * max(tiles[0].window[2:])
-    for tile, found in zip(tiles, detections, strict=True):
-        found = found.moved(*tile.window[:2])
-        centres = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
-        depth = np.minimum(centres - tile.core[:2], tile.core[2:] - centres).min(1)
-        parts.append(found.take(depth > -seam))
-        depths.append(depth[depth > -seam])
-    found, keep = Instances.joined(parts), np.concatenate(depths) >= 3 * seam
-    # Only neighbours can repeat one another, so the work is linear in the number of tiles.
-    owners = np.repeat(np.arange(len(tiles)), list(map(len, depths)))
-    columns = sum(tile.window[1] == 0 for tile in tiles)
-    doubtful, lost = np.flatnonzero(~keep), []
-    for first in range(len(tiles)):
-        square = first + np.array([0, 1, columns, columns + 1])
-        spans = np.searchsorted(owners[doubtful], np.column_stack([square, square + 1]))
-        rows = np.unique(np.concatenate([doubtful[start:end] for start, end in spans]))
-        boxes = np.hstack([found.boxes[rows, :2], found.boxes[rows, 2:] - found.boxes[rows, :2]])
-        kept = cv2.dnn.NMSBoxesBatched(
-            boxes.tolist(), found.scores[rows].tolist(), found.labels[rows].tolist(), 0, 0.6
-        )
-        lost += np.delete(rows, np.array(kept, int)).tolist()
-    order = np.argsort(-found.scores, kind="stable")
-    return found.take(order[~np.isin(order, lost)])

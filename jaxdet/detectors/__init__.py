@@ -4,6 +4,8 @@ It may also have:
 
 - `ModelSettings`, the schema of its `config.model`, and `LEAST_SIDE`, that of `data.size`;
 - `anchor_grids(config)`, with which `check` tries `model.anchors` and `model.matcher` on the data;
+- `matches(config, outputs, truth)`: for one image, what its loss assigns to objects, and each one's
+  row of the truth. `probe.matches` draws them, and needs no such hook beside `anchor_grids`;
 - `prepare(config, variables)`: variables that give the same outputs faster, in evaluation mode;
 - `has_class_columns(config)`: False where fine-tuning cannot keep its classes by name.
 """

@@ -10,6 +10,7 @@ from jaxdet.evaluation.crowded import pieces
 from jaxdet.structs import Instances
 
 PROPOSAL_COUNTS = (10, 100, 300, 1000)
+IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 
 
 def figures(limit: int = 100) -> tuple[list[str], list[str]]:
@@ -44,16 +45,17 @@ def coco_scores(
     limit: int = 100,
 ) -> dict[str, float]:
     """Ignore regions count as crowds. `limit` detections count, per image and class."""
-    scores = _scores(truths, [_best(found, 100) for found in detections], class_names, [1, 10, 100])
+    scores = _scores(
+        truths, [best_of_each_class(found, 100) for found in detections], class_names, [1, 10, 100]
+    )
     if limit > 100:
-        pairs = zip(truths, (_best(found, limit) for found in detections), strict=True)
+        pairs = zip(truths, (best_of_each_class(found, limit) for found in detections), strict=True)
         truths, detections = zip(*(piece for pair in pairs for piece in pieces(*pair)), strict=True)
         scores |= _scores(truths, detections, class_names, [limit])
     return scores
 
 
-def _best(found: Instances, limit: int) -> Instances:
-    """So many of each class."""
+def best_of_each_class(found: Instances, limit: int) -> Instances:
     if len(found.labels) <= limit:
         return found
     order = np.lexsort((-found.scores, found.labels))
@@ -115,6 +117,13 @@ def _curves(
     assert evaluation.eval is not None
     precision, recall = (np.asarray(evaluation.eval[key]) for key in ("precision", "recall"))
     return precision, recall, [class_names[id - 1] for id in present]
+
+
+def precisions(hits: np.ndarray, objects: int) -> np.ndarray:
+    """At each of `RECALLS`, from whether each detection of a class, best first, is true."""
+    found = np.cumsum(hits)
+    envelope = np.maximum.accumulate((found / np.arange(1, len(hits) + 1))[::-1])[::-1]
+    return np.append(envelope, 0)[np.searchsorted(found / objects, RECALLS)]
 
 
 def summary(

@@ -12,14 +12,12 @@ import hotcoco
 import numpy as np
 
 from jaxdet.conventions import ANY_CLASS
-from jaxdet.evaluation.coco import summary
+from jaxdet.evaluation.coco import IOUS, RECALLS, precisions, summary
 from jaxdet.structs import Instances
 
 PREFIX = "mask/"
 Rle = dict[str, Any]  # COCO's run lengths.
 
-_IOUS = np.linspace(0.5, 0.95, 10)
-_RECALLS = np.linspace(0, 1, 101)
 _SIZES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # All, then s, m and l.
 _FALSE, _TRUE, _DROPPED = 0, 1, -1
 _ROWS = 256  # Detections whose overlaps are held at once.
@@ -36,13 +34,13 @@ def _judge(found: list[Rle], true: list[Rle], crowd: np.ndarray, ignored: np.nda
     Each takes the free object that it overlaps most or, failing that, an ignored one.
     """
     missed = np.where(_outside(np.array(hotcoco.mask.area(found))), _DROPPED, _FALSE)
-    verdicts = np.repeat(missed.T[:, None].astype(np.int8), len(_IOUS), 1)
-    taken = np.zeros((len(_IOUS), len(_SIZES), len(true)), bool)
+    verdicts = np.repeat(missed.T[:, None].astype(np.int8), len(IOUS), 1)
+    taken = np.zeros((len(IOUS), len(_SIZES), len(true)), bool)
     for start in range(0, len(found) if true else 0, _ROWS):
         overlaps = np.array(hotcoco.mask.iou(found[start : start + _ROWS], true, crowd.tolist()))
-        for row in np.flatnonzero(overlaps.max(1) >= _IOUS[0]):
-            near = np.flatnonzero(overlaps[row] >= _IOUS[0])[::-1]  # The last of a tie wins.
-            free = (overlaps[row, near] >= _IOUS[:, None, None]) & ~taken[..., near]
+        for row in np.flatnonzero(overlaps.max(1) >= IOUS[0]):
+            near = np.flatnonzero(overlaps[row] >= IOUS[0])[::-1]  # The last of a tie wins.
+            free = (overlaps[row, near] >= IOUS[:, None, None]) & ~taken[..., near]
             counted = free & ~ignored[:, near]
             offers = np.where(counted.any(-1, keepdims=True), counted, free) * overlaps[row, near]
             threshold, size = np.nonzero(free.any(-1))
@@ -50,13 +48,6 @@ def _judge(found: list[Rle], true: list[Rle], crowd: np.ndarray, ignored: np.nda
             verdicts[start + row, threshold, size] = np.where(ignored[size, best], _DROPPED, _TRUE)
             taken[threshold, size, best] = ~crowd[best]
     return verdicts
-
-
-def _precisions(verdicts: np.ndarray, objects: int) -> np.ndarray:
-    """At each of `_RECALLS`."""
-    hits = np.cumsum(verdicts[verdicts != _DROPPED])
-    envelope = np.maximum.accumulate((hits / np.arange(1, len(hits) + 1))[::-1])[::-1]
-    return np.append(envelope, 0)[np.searchsorted(hits / objects, _RECALLS)]
 
 
 class MaskScores:
@@ -94,14 +85,16 @@ class MaskScores:
 
     def scores(self) -> dict[str, float]:
         present = np.flatnonzero(self._objects[:, 0]).tolist()
-        precision = np.full((len(_IOUS), len(_RECALLS), len(present), len(_SIZES)), -1.0)
-        recall = np.full((len(_IOUS), len(present), len(_SIZES), len(self._limits)), -1.0)
+        precision = np.full((len(IOUS), len(RECALLS), len(present), len(_SIZES)), -1.0)
+        recall = np.full((len(IOUS), len(present), len(_SIZES), len(self._limits)), -1.0)
         for place, label in enumerate(present):
             rows = np.frombuffer(self._rows[label], self._row)
             rows = rows[np.lexsort((rows["rank"], rows["image"], -rows["score"]))]
             for size in np.flatnonzero(self._objects[label]):
                 verdicts, objects = rows["verdict"][..., size], self._objects[label, size]
-                precision[:, :, place, size] = [_precisions(v, objects) for v in verdicts.T]
+                precision[:, :, place, size] = [
+                    precisions(v[v != _DROPPED], objects) for v in verdicts.T
+                ]
                 for i, limit in enumerate(self._limits):
                     hits = (verdicts[rows["rank"] < limit] == _TRUE).sum(0)
                     recall[:, place, size, i] = hits / objects

@@ -13,6 +13,7 @@ from jaxdet.inference import abstract_variables
 from jaxdet.interop import state_dicts, torchvision
 from jaxdet.interop.darknet import training
 from jaxdet.interop.darknet import weights as darknet
+from jaxdet.interop.portable import bundle
 from jaxdet.interop.tfod import checkpoint as tf_checkpoint
 from jaxdet.interop.tfod import weights as tfod
 from jaxdet.transfer import Weights, averaged, check_fit, shapes
@@ -69,6 +70,9 @@ def prepare_training(config: ConfigDict, seen: int | None = None) -> None:
 
 
 def initial_weights(path: Path, config: ConfigDict) -> Weights:
+    if bundle.is_bundle(path):
+        stored = bundle.read(path)
+        return Weights(str(path), stored.variables, stored.class_names)
     if table := _tensorflow(path, config):
         return tfod.read_weights(table, config, whole=False)
     if _is_darknet(path, config):

@@ -93,6 +93,10 @@ def saved_steps(workdir: Workdir) -> list[int]:
     )
 
 
+def latest_step(workdir: Workdir) -> int:
+    return max(saved_steps(workdir), default=0)
+
+
 def read_state(workdir: Workdir, step: int, like: TrainState, seed: int) -> TrainState:
     with _reader(workdir) as manager:
         items = _restore(manager, step, _items(like))

@@ -9,7 +9,7 @@ from tensorboardX import SummaryWriter
 from jaxdet.training.workdir import Workdir, replace_file
 
 
-def _rows(workdir: Workdir) -> list[dict[str, float]]:
+def read_rows(workdir: Workdir) -> list[dict[str, float]]:
     """A line that a crash cut short is passed over."""
     text = workdir.metrics.read_text(encoding="utf-8") if workdir.metrics.exists() else ""
     return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("}\n")]
@@ -17,12 +17,12 @@ def _rows(workdir: Workdir) -> list[dict[str, float]]:
 
 def read_scores(workdir: Workdir, step: int, split: str) -> dict[str, float]:
     """What was recorded for a split at a step."""
-    row, prefix = next((row for row in _rows(workdir) if row["step"] == step), {}), f"{split}/"
+    row, prefix = next((row for row in read_rows(workdir) if row["step"] == step), {}), f"{split}/"
     return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
 
 
 def last_step(workdir: Workdir) -> int:
-    return max((int(row["step"]) for row in _rows(workdir)), default=0)
+    return max((int(row["step"]) for row in read_rows(workdir)), default=0)
 
 
 class Journal:
@@ -31,7 +31,7 @@ class Journal:
     def __init__(self, workdir: Workdir, start: int) -> None:
         self._workdir, self._start = workdir, start
         self._writers: dict[str, SummaryWriter] = {}
-        kept = [row for row in _rows(workdir) if row["step"] <= start]
+        kept = [row for row in read_rows(workdir) if row["step"] <= start]
         replace_file(workdir.metrics, "".join(json.dumps(row) + "\n" for row in kept))
 
     def _writer(self, split: str) -> SummaryWriter:
@@ -56,6 +56,11 @@ class Journal:
     def pictures(self, step: int, split: str, images: Sequence[np.ndarray]) -> None:
         for i, image in enumerate(images):
             self._writer(split).add_image(f"detections/{i}", image, step, dataformats="HWC")
+
+    def histograms(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, values in arrays.items():
+            if np.isfinite(values).all():  # Else the step itself is about to say so.
+                self._writer("train").add_histogram(name, values, step)
 
     def close(self) -> None:
         for writer in self._writers.values():

@@ -4,79 +4,117 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from jaxdet import detectors, evaluation
 from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import SAMPLE, Splits
-from jaxdet.errors import UserError
+from jaxdet.errors import DivergedError, UserError
 from jaxdet.inference import Model
 from jaxdet.nets.freezing import frozen_paths
+from jaxdet.progress import Progress
 from jaxdet.structs import Scalars
-from jaxdet.training import checkpoints, start
+from jaxdet.training import checkpoints, start, stopping
 from jaxdet.training.journal import Journal, read_scores
-from jaxdet.training.progress import Progress
+from jaxdet.training.monitoring import Monitor
+from jaxdet.training.programs import Program
 from jaxdet.training.scoring import score_split
-from jaxdet.training.step import make_step
+from jaxdet.training.step import TrainState
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights
 
 log = logging.getLogger(__name__)
 
+ReadWeights = Callable[[ConfigDict], Weights]
 
-def train(
-    config: ConfigDict, workdir: Workdir, read_weights: Callable[[ConfigDict], Weights]
-) -> None:
-    """Train to `train.steps`, from the workdir's latest checkpoint if it has one.
 
-    `read_weights` opens `init.checkpoint`, which only a run at step 0 needs.
-    """
+class Plan(NamedTuple):
+    """A run whose data is read, and whose config agrees with what its workdir holds."""
+
+    config: ConfigDict  # Resolved.
+    workdir: Workdir
+    dataset: Dataset
+    scored: dict[str, Dataset]
+    sampled: dict[str, Dataset]  # Scored too, but never judged by.
+    done: int  # The step of the latest checkpoint.
+
+
+def plan(config: ConfigDict, workdir: Workdir) -> Plan:
+    """It writes nothing."""
     splits = Splits(config)
     dataset = splits.for_training()
     scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
     config = start.resolve(config, dataset, scored)
     sampled = {SAMPLE: splits.split(SAMPLE)} if config.eval.train_sample else {}
     config.data.fingerprint = splits.fingerprint()
-    steps, done = config.train.steps, max(checkpoints.saved_steps(workdir), default=0)
-    if done:
+    if done := checkpoints.latest_step(workdir):
         workdir.check_resumable(config)
-    if done >= steps:
-        with workdir.claim():
-            config.train.steps = workdir.read_config()["train"]["steps"]
-            workdir.write_config(config)  # The dataset may have moved.
-        log.info("%s has finished, at step %d. To train on, raise train.steps.", workdir.path, done)
-        return
+    return Plan(config, workdir, dataset, scored, sampled, done)
 
-    detector = detectors.build(config, len(dataset.class_names))
+
+def first_state(run: Plan, read_weights: ReadWeights, program: Program) -> TrainState:
+    """The state that a run goes on from, once the step is known to take it. It writes nothing."""
+    config, detector = run.config, program.model.detector
     start.check_sizes(config, detector)
-    if done:
-        log.info("Resuming at step %d.", done)
-        state = start.resumed_state(config, detector, workdir, done)
+    if run.done:
+        state = start.resumed_state(config, detector, run.workdir, run.done)
     else:
         weights = read_weights(config) if config.init.checkpoint else None
         state = start.placed(config, start.initial_variables(config, detector, weights))
-    train_step, batches = make_step(config, detector), loader.train_batches(dataset, config)
-    model = Model(config, state.for_inference(config))
-    train_step.trace(state, batches[done])  # The last check: nothing is written before it passes.
+    program.step.trace(state, loader.train_batches(run.dataset, config)[run.done])
+    return state
+
+
+def train(
+    run: Plan,
+    read_weights: ReadWeights,
+    program_for: Callable[[ConfigDict], Program] = Program.of,
+    is_hopeless: Callable[[stopping.History], bool] = lambda _: False,
+) -> None:
+    """Train to `train.steps`, from the workdir's latest checkpoint if it has one.
+
+    Args:
+        read_weights: Opens `init.checkpoint`, which only a run at step 0 needs.
+        program_for: May hand over what another run has compiled.
+        is_hopeless: Judges the scores so far, and so may end the run.
+    """
+    config, workdir, dataset, scored, sampled, done = run
+    steps, history = config.train.steps, stopping.history(workdir, config, done)
+    if done >= steps or stopping.has_stalled(history, config):
+        how, limit = ("has finished", "steps") if done >= steps else ("stopped early", "patience")
+        with workdir.claim():
+            config.train.steps = workdir.read_config()["train"]["steps"]
+            workdir.write_config(config)  # The dataset may have moved.
+        log.info("%s %s, at step %d. To train on, raise train.%s.", workdir.path, how, done, limit)
+        return
+    if is_hopeless(history):
+        return
+    if done:
+        log.info("Resuming at step %d.", done)
+    model, train_step = program = program_for(config)
+    state = first_state(run, read_weights, program)
+    model.variables, batches = state.for_inference(config), loader.train_batches(dataset, config)
     _describe(model, dataset, scored)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(workdir.claim())
-        if max(checkpoints.saved_steps(workdir), default=0) != done:
+        if checkpoints.latest_step(workdir) != done:
             raise UserError(f"Another process has just trained in {workdir.path}. Run this again.")
         workdir.write_config(config)
         manager = stack.enter_context(checkpoints.writer(workdir, config))
         journal = stack.enter_context(contextlib.closing(Journal(workdir, done)))
+        monitor = stack.enter_context(Monitor(model, workdir, journal, done))
         progress = stack.enter_context(Progress(done, steps, config.train.batch_size))
         stream = stack.enter_context(loader.prefetched(batches[done:], config.data.workers))
         recent, running = [], read_scores(workdir, done, "train").get("running_loss")
-        for step in range(done + 1, steps + 1):
-            state, metrics = train_step(state, next(stream))
+        for step, batch in zip(range(done + 1, steps + 1), stream, strict=False):
+            monitor.before(step, state, batch)
+            state, metrics = train_step(state, batch)
             recent.append(metrics)
             evaluating = step == steps or step % config.eval.every == 0
             saving = evaluating or any(
@@ -90,15 +128,22 @@ def train(
             rows, recent = {"train": _mean(recent, step, running)}, []
             running = rows["train"]["running_loss"]
             progress.update(step, rows["train"]["loss"])
-            model.variables, model.step, score = state.for_inference(config), step, None
+            model.variables, model.step = state.for_inference(config), step
             for name, split in (scored | sampled).items() if evaluating else ():
                 figures = score_split(model, name, split, journal, progress.say)
                 rows[name] = figures | rows.get(name, {})
-                if score is None and config.eval.keep_best:
-                    score = figures[evaluation.protocol(model.protocols[0]).headline]
             journal.scalars(step, rows)
+            if evaluating:
+                name, figure = stopping.criterion(config)
+                history[step] = rows[name][figure]
             if saving:
+                score = history.get(step) if config.eval.keep_best else None
                 checkpoints.save(manager, step, state, score)
+            if evaluating and step < steps and stopping.has_stalled(history, config):
+                progress.say(f"Stopping early: no gain in {config.train.patience} evaluation(s).")
+                break
+            if evaluating and step < steps and is_hopeless(history):
+                break
 
 
 def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> None:
@@ -134,7 +179,7 @@ def _mean(recent: list[Scalars], step: int, running: float | None) -> dict[str, 
     rows = jax.device_get(recent)
     for at, row in enumerate(rows, step - len(rows) + 1):
         if broken := [name for name, value in row.items() if not math.isfinite(value)]:
-            raise UserError(
+            raise DivergedError(
                 f"Training diverged at step {at}: {', '.join(broken)} not finite.\n"
                 "Lower optimizer.learning_rate, or lengthen the warm-up, in a new --workdir."
             )

@@ -12,6 +12,9 @@ from ml_collections import ConfigDict
 from jaxdet.nets.freezing import check_patterns, matches
 from jaxdet.training import curves, policies
 
+# They live in the state, so changing them needs no new compilation.
+NUMBERS = ("learning_rate", "momentum", "square_decay", "epsilon", "weight_decay", "clip_norm")
+
 
 def schedule(config: ConfigDict) -> optax.Schedule:
     """The rate of each update, counted from 0, as a share of `learning_rate`."""
@@ -88,7 +91,6 @@ def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformat
 
 
 def build(config: ConfigDict) -> optax.GradientTransformation:
-    """The optimiser's numbers live in its state, so changing them needs no new compilation."""
     settings = config.optimizer
 
     def chain(
@@ -123,5 +125,4 @@ def build(config: ConfigDict) -> optax.GradientTransformation:
             *([_multiply(settings.multipliers)] if settings.multipliers else []),
         )
 
-    names = ("learning_rate", "momentum", "square_decay", "epsilon", "weight_decay", "clip_norm")
-    return optax.inject_hyperparams(chain)(**{name: settings[name] for name in names})
+    return optax.inject_hyperparams(chain)(**{name: settings[name] for name in NUMBERS})

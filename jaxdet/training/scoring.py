@@ -13,10 +13,10 @@ from jaxdet.data.dataset import Dataset
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.structs import Instances
-from jaxdet.training import checkpoints
+from jaxdet.training import checkpoints, stopping
 from jaxdet.training.journal import Journal, last_step, read_scores
 from jaxdet.training.workdir import Workdir
-from jaxdet.viz.drawing import draw, sheet
+from jaxdet.viz.drawing import SHOWN, draw, sheet
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ def score_split(
             found = found.take(found.scores >= settings.threshold)
             _, image, truth = split.example(index, masks=settings.beside_truth)
             best = found.take(slice(settings.drawn_boxes or None))
-            pictures[index] = draw(image, best, model.class_names, sides=(480, 960))
+            pictures[index] = draw(image, best, model.class_names, SHOWN)
             if settings.beside_truth:
-                beside = draw(image, truth, split.class_names, sides=(480, 960))
+                beside = draw(image, truth, split.class_names, SHOWN)
                 pictures[index] = sheet([pictures[index], beside], columns=2)
 
     scores, losses, _ = model.evaluate(split, picture)
@@ -71,7 +71,7 @@ def follow(
         if done:
             log.info("Checkpoints up to step %d have their scores, in %s.", done, own.metrics)
             yield read_scores(own, done, name)
-        while done < workdir.read_config()["train"]["steps"]:
+        while not stopping.has_ended(workdir, done):
             if not (steps := await_checkpoint(workdir, done, timeout)):
                 log.warning("No new checkpoint for %g seconds. Stopping.", timeout)
                 return

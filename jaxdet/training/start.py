@@ -1,6 +1,5 @@
 """What a run starts from: a config resolved against the data, and its first state."""
 
-import copy
 import functools
 import logging
 import math
@@ -17,7 +16,7 @@ from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.opening import absolute
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import abstract_variables, blank_images
+from jaxdet.inference import abstract_variables, blank_images, check_scales, check_size
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.freezing import check_patterns, frozen_paths, matches
@@ -85,18 +84,9 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
 
 def check_sizes(config: ConfigDict, detector: Detector) -> None:
     """Stop now, and not at some later draw, if the network cannot take other sizes."""
-    if sizes := canvases.multiscale(config.data)[:2]:  # An odd multiple of 32, and an even one.
-        expected, other = shapes(abstract_variables(config, detector)), copy.deepcopy(config)
-        for height, width in sizes:
-            other.data.size = height, width
-            try:
-                if shapes(abstract_variables(other, detector)) != expected:
-                    raise UserError("its weights are for one size.")
-            except UserError as error:
-                raise UserError(
-                    f"data.multiscale: the network cannot take {width}x{height}: {error}\n"
-                    "Empty data.multiscale.factors and data.multiscale.sides."
-                ) from error
+    for size in canvases.multiscale(config.data)[:2]:  # An odd multiple of 32, and an even one.
+        check_size(config, detector, size, "data.multiscale")
+    check_scales(config, detector)
 
 
 def initial_variables(

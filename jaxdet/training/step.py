@@ -1,7 +1,7 @@
 """The one training step: `(state, batch) -> (state, metrics)`."""
 
 import contextlib
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -54,10 +54,11 @@ def initial_state(config: ConfigDict, variables: Variables) -> TrainState:
     )
 
 
-def make_step(config: ConfigDict, detector: Detector) -> Any:
-    """The jitted step. It takes over the buffers of the state that it is given."""
-    update = optimizer.build(config).update
-    schedule = optimizer.schedule(config)
+def make_gradients(config: ConfigDict, detector: Detector) -> Callable[..., Any]:
+    """`(variables, batch, step, seed) -> (gradients, (model state, metrics))`, as a step has them.
+
+    A frozen parameter's gradient is None.
+    """
     count = config.train.accumulate
 
     def objective(
@@ -79,9 +80,11 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         return losses["loss"], (changed, losses | metrics)
 
     def gradients_of(
-        trained: Any, variables: Variables, batch: Batch, step: Tensor, key: jax.Array
+        variables: Variables, batch: Batch, step: Tensor, seed: Tensor
     ) -> tuple[Any, tuple[Variables, Scalars]]:
         """Means over the batch's parts, which run one after another and so share their memory."""
+        trained = _without(frozen_paths(config.train, variables), variables)["params"]
+        key = jax.random.fold_in(jax.random.key(seed), step)
         gradient = jax.grad(objective, has_aux=True)
         if count == 1:
             return gradient(trained, variables, batch, step, key)
@@ -98,12 +101,19 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         (total, state), metrics = jax.lax.scan(add, start, (parts, keys))
         return total, (state, jax.tree.map(jnp.mean, metrics))
 
+    return gradients_of
+
+
+def make_step(config: ConfigDict, detector: Detector) -> Any:
+    """The jitted step. It takes over the buffers of the state that it is given."""
+    gradients_of, update = make_gradients(config, detector), optimizer.build(config).update
+    schedule = optimizer.schedule(config)
+
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
         step, old = state.step, state.variables
-        key = jax.random.fold_in(jax.random.key(state.seed), step)
         frozen = frozen_paths(config.train, old)
         trained = _without(frozen, old)["params"]
-        gradients, (changed, metrics) = gradients_of(trained, old, batch, step, key)
+        gradients, (changed, metrics) = gradients_of(old, batch, step, state.seed)
         updates, optimizer_state = update(gradients, state.optimizer, trained)
         new = _without(frozen, {**old, **changed, "params": optax.apply_updates(trained, updates)})
         average = state.average

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 # Fields that may change in the middle of a run.
 _HARMLESS = (
     *("train.steps", "train.epochs", "train.min_steps"),
+    *("train.patience", "train.min_gain", "train.histograms_every", "train.profile"),
     *("train.log_every", "train.checkpoint_every", "train.keep"),
     # The fingerprint and the class names tell whether these still lead to the same data.
     *("data.path", "data.files", "data.join", "data.format", "data.image_root", "data.label_map"),
@@ -44,9 +45,15 @@ class Workdir:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
+        self.sweep = self.path / "sweep.json"  # In place of those four, in the folder of a sweep.
 
     def read_config(self) -> dict[str, Any]:
         """The stored fields, as plain data: nothing that they name is imported."""
+        if self.sweep.exists():
+            raise UserError(
+                f"--workdir: {self.path} holds a sweep. Give the folder of one of its trials; "
+                "results.csv ranks them."
+            )
         if not self.config.is_file():
             state = "has no config.json" if self.path.is_dir() else "is not a folder"
             raise UserError(f"--workdir: {self.path} {state}. Give the folder of a training run.")
@@ -66,7 +73,7 @@ class Workdir:
 
     def check_usable(self) -> None:
         """Refuse a place where training would write over something that is not a run's."""
-        if self.config.exists():
+        if self.config.exists() or self.sweep.exists():
             self.read_config()
         elif self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir: {self.path} is a file. Give a folder.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdet.structs import Instances
 
+SHOWN = (480, 960)  # The least and the greatest side of an image on a screen.
 _IGNORED = (160, 160, 160)
 
 
@@ -23,12 +24,14 @@ def draw(
     instances: Instances,
     class_names: Sequence[str],
     sides: tuple[int, int] | None = None,
+    colors: Sequence[Sequence[int]] | None = None,
 ) -> np.ndarray:
     """A copy of an RGB image with detections or ground truth on it.
 
     Ignore regions are grey. With `sides`, the image is first resized to bring its longer side into
-    that range.
+    that range. `colors` are by label. A class with no name gets no caption.
     """
+    color_of = colors.__getitem__ if colors else class_color
     longer = max(image.shape[:2])
     zoom = np.clip(longer, *sides) / longer if sides else 1
     canvas = cv2.resize(image, [max(1, round(zoom * side)) for side in image.shape[1::-1]])
@@ -46,16 +49,17 @@ def draw(
     ignored = instances.ignored()
     for row in rows:
         x1, y1, x2, y2 = corners[row]
-        color = _IGNORED if ignored[row] else class_color(int(instances.labels[row]))
+        color = _IGNORED if ignored[row] else color_of(int(instances.labels[row]))
         window = canvas[max(y1, 0) : y2, max(x1, 0) : x2]
         if instances.masks is not None and window.size:
             inside = cv2.resize(instances.masks[row], window.shape[1::-1]) > 127
             window[inside] = (window[inside] + np.array(color)) // 2
         cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), color, thickness)
+    rows = np.array([r for r in rows if not ignored[r] and class_names[instances.labels[r]]], int)
     if len(rows) > 20 and 4 * size**2 * len(rows) > height * width / 2:
         return canvas  # Captions would hide the picture.
     captions, strip = list[tuple[int, int, int, str, int]](), size + size // 3
-    for row in rows[~ignored[rows]][::-1]:
+    for row in rows[::-1]:
         label = int(instances.labels[row])
         caption = class_names[label] + (
             "" if instances.scores is None else f" {instances.scores[row]:.2f}"
@@ -69,13 +73,28 @@ def draw(
                 y = top + strip
         captions.append((x, y, x + length, caption, label))
     for x, y, right, caption, label in reversed(captions):
-        cv2.rectangle(canvas, (x, y), (right, y + strip), class_color(label), cv2.FILLED)
+        cv2.rectangle(canvas, (x, y), (right, y + strip), color_of(label), cv2.FILLED)
         cv2.putText(canvas, caption, (x + 2, y + size), (0, 0, 0), font, size)
     return canvas
 
 
+def close_up(
+    image: np.ndarray, instances: Instances, box: np.ndarray
+) -> tuple[np.ndarray, Instances]:
+    """A square around a box, of twice its size, with the rows that show in it."""
+    sides = np.array(image.shape[1::-1])
+    size = np.minimum(round(max(2 * max(box[2:] - box[:2]), 48)), sides)
+    x, y = corner = ((box[:2] + box[2:] - size) / 2).clip(0, sides - size).astype(int)
+    boxes = instances.moved(*-corner).boxes
+    shown = ((boxes[:, 2:] > size / 8) & (boxes[:, :2] < 7 * size / 8)).all(1)
+    shown |= (instances.boxes == box).all(1)
+    return image[y : y + size[1], x : x + size[0]], instances.replace(boxes=boxes).take(shown)
+
+
 def sheet(images: Sequence[np.ndarray], columns: int) -> np.ndarray:
-    """Images in whole rows, with white between them."""
+    """Images in rows, with white between them."""
+    if len(images) > columns:
+        images = [*images, *[images[0][:0, :0]] * (-len(images) % columns)]
     room = np.max([image.shape for image in images], 0) + (2, 2, 0)  # noqa: RUF005
     margins = (np.column_stack([(2, 2, 0), room - image.shape]) for image in images)
     framed = [np.pad(*pair, constant_values=255) for pair in zip(images, margins, strict=True)]

@@ -1,4 +1,4 @@
-"""Charts, as PNG files."""
+"""The style of all charts, and those of a dataset, as PNG files."""
 
 import contextlib
 import io
@@ -25,12 +25,15 @@ _MOST_BARS = 40
 
 
 @contextlib.contextmanager
-def _chart(file: io.BytesIO, title: str, width: float, height: float) -> Iterator[Axes]:
+def chart(
+    file: io.BytesIO, title: str, width: float, height: float, columns: int = 4
+) -> Iterator[Axes]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((width, height), layout="constrained")
-        yield figure.add_subplot(title=title)
-        figure.legend(loc="outside lower center", ncols=4)
+        yield (axes := figure.add_subplot(title=title))
+        if axes.get_legend_handles_labels()[0]:
+            figure.legend(loc="outside lower center", ncols=columns)
         figure.savefig(file, format="png")
 
 
@@ -44,7 +47,7 @@ def class_bars(counts: Mapping[str, np.ndarray], class_names: Sequence[str]) -> 
             title += f": the {half} commonest and the {half} rarest of {len(shown):,}"
             shown = np.concatenate([shown[:half], shown[-half:]])
     height = 1.5 + len(shown) * (0.1 + 0.1 * len(counts))
-    with _chart(file := io.BytesIO(), title, 8, height) as axes:
+    with chart(file := io.BytesIO(), title, 8, height) as axes:
         step = 0.8 / len(counts)
         for place, (split, boxes) in enumerate(counts.items()):
             rows = np.arange(len(shown)) - 0.4 + step * (place + 0.5)
@@ -64,7 +67,7 @@ def box_sizes(boxes: np.ndarray, canvas: tuple[int, int], anchors: np.ndarray | 
     """`anchors` are widths and heights."""
     sizes = np.random.default_rng(0).permutation(boxes[:, 2:] - boxes[:, :2])[:5000]
     title = f"Training boxes after resizing to {canvas[1]}x{canvas[0]}"
-    with _chart(file := io.BytesIO(), title, 6.5, 6.5) as axes:
+    with chart(file := io.BytesIO(), title, 6.5, 6.5) as axes:
         alpha = float(np.clip(300 / len(sizes), 0.15, 0.8))
         axes.scatter(sizes[:, 0], sizes[:, 1], s=12, alpha=alpha, linewidths=0, label="boxes")
         if anchors is not None:
@@ -84,7 +87,7 @@ def box_sizes(boxes: np.ndarray, canvas: tuple[int, int], anchors: np.ndarray | 
 
 def anchor_fits(fits: Mapping[str, np.ndarray], threshold: float) -> bytes:
     """Each set of anchors, by the IoUs of the boxes with their best ones. Lower is better."""
-    with _chart(file := io.BytesIO(), "Boxes with no anchor at an IoU", 6.5, 4.5) as axes:
+    with chart(file := io.BytesIO(), "Boxes with no anchor at an IoU", 6.5, 4.5) as axes:
         bars = np.linspace(0, 1, 201)
         for name, ious in fits.items():
             axes.plot(bars, np.searchsorted(np.sort(ious), bars) / len(ious), label=name)

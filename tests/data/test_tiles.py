@@ -6,13 +6,14 @@ from jaxdet import Instances
 from jaxdet.data import tiles
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import crop
+from jaxdet.stitching import stitch
 from tests.samples import plain_iou
 
 
 @given(st.integers(1, 900), st.integers(1, 900), st.integers(32, 400))
 def test_tiles_cover_the_image_and_own_each_pixel_once(height, width, size):
     seen, owned = np.zeros((2, height, width), int)
-    for tile in tiles.cover((height, width), size):
+    for tile in tiles.cover((height, width), (size, size)):
         assert tile.cut(seen).shape == (min(size, height), min(size, width))
         tile.cut(seen)[:] = 1
         x1, y1, x2, y2 = np.clip(tile.core, 0, 999).astype(int)
@@ -30,17 +31,17 @@ def test_each_object_is_found_once_and_whole(seed):
     example = Example(
         "", np.zeros((390, 510, 3), np.uint8), Instances.of(boxes, rng.integers(0, 2, 221))
     )
-    cover, parts = tiles.cover((390, 510), 128), []
+    cover, parts = tiles.cover((390, 510), (128, 128)), []
     for tile in cover:
         seen = crop(example, *tile.window).truth
         noise = rng.uniform(-1, 1, seen.boxes.shape)
         parts.append(seen.replace(boxes=seen.boxes + noise, scores=rng.uniform(0.1, 1, len(noise))))
-    found = tiles.merge(cover, parts)
+    found = stitch(cover, parts)
     assert len(found.boxes) == 221
     assert (plain_iou(boxes, found.boxes).max(1) > 0.75).all()
     assert (np.diff(found.scores) <= 0).all()
 
 
 def test_tiles_with_nothing_in_them():
-    cover, nothing = tiles.cover((99, 99), 64), Instances.of([], [], scores=np.zeros(0))
-    assert len(tiles.merge(cover, [nothing] * len(cover)).boxes) == 0
+    cover, nothing = tiles.cover((99, 99), (64, 64)), Instances.of([], [], scores=np.zeros(0))
+    assert len(stitch(cover, [nothing] * len(cover)).boxes) == 0

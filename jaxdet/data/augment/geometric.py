@@ -38,7 +38,7 @@ def _flip(example: Example, axis: int) -> Example:
 
 
 @functools.lru_cache(maxsize=8)
-def _mirrored_labels(
+def mirrored_labels(
     class_names: tuple[str, ...], swap: tuple[tuple[str, str], ...], swap_sides: bool
 ) -> np.ndarray:
     """What each label becomes in a mirror. The last entry is for `ANY_CLASS`."""
@@ -68,7 +68,7 @@ def flip(
     From left to right, the pairs of classes in `swap` change places. With `swap_sides`, so do
     those whose names differ only in the words left and right.
     """
-    mirrored = context and _mirrored_labels(context.class_names, swap, swap_sides)
+    mirrored = context and mirrored_labels(context.class_names, swap, swap_sides)
     if rng.random() < vertical:
         example = _flip(example, 0)
     if rng.random() < horizontal:

@@ -126,7 +126,7 @@ def _release(data: Buffer) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path, data: Buffer, place: str = "") -> Iterator[None]:
+def explained(path: Path, data: Buffer, place: str = "") -> Iterator[None]:
     try:
         yield
     except msgspec.ValidationError as error:
@@ -154,7 +154,7 @@ def _decoded(
     try:
         done.extend(map(decode, items))
     except (ValueError, RecursionError):
-        with _explained(path, data, f", {key}[{first + len(done)}]"):
+        with explained(path, data, f", {key}[{first + len(done)}]"):
             raise
     return done
 
@@ -170,7 +170,7 @@ def _refuse_depth(values: list[Any]) -> None:
         raise RecursionError
 
 
-def _as_id(written: Id | float) -> Id:
+def as_id(written: Id | float) -> Id:
     """Spreadsheets write 7 as 7.0."""
     if isinstance(written, float):
         return int(written) if written.is_integer() else str(written)
@@ -197,7 +197,7 @@ def _look_up(path: Path, key: str, wanted: list[Id | float], ids: Sequence[Id]) 
 
 def parse(path: Path, options: ReadOptions) -> Contents:
     data = _open(path, options)
-    with _explained(path, data):
+    with explained(path, data):
         member = list[msgspec.Raw] | dict | str | float | bool | None
         top: Any = msgspec.json.decode(data, type=dict[str, member])
         _refuse_depth([value for key, value in top.items() if key not in ("images", "annotations")])
@@ -212,7 +212,7 @@ def parse(path: Path, options: ReadOptions) -> Contents:
     if "" in names:
         raise UserError(f"{path}, images[{names.index('')}]: it has no `file_name`. Give one.")
     sizes = [(round(image.height or 0), round(image.width or 0)) for image in images]
-    ids = [_as_id(image.id) for image in images]
+    ids = [as_id(image.id) for image in images]
     categories = _categories(path, data, top["categories"])
     objects, spans, odd = _objects(path, data, top.pop("annotations"), ids, sizes, categories)
     used = np.flatnonzero(np.bincount(objects["label"])).tolist()
@@ -284,7 +284,7 @@ def _categories(path: Path, data: Buffer, items: list[msgspec.Raw]) -> list[Cate
 
     categories = [
         Category(
-            _as_id(item.id), str(item.name).strip() or str(item.id), str(item.supercategory).strip()
+            as_id(item.id), str(item.name).strip() or str(item.id), str(item.supercategory).strip()
         )
         for item in _decoded(path, data, "categories", items, Written)
     ]

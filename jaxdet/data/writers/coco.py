@@ -17,21 +17,39 @@ LOSES = ()
 
 
 def write(splits: Splits, folder: Path) -> None:
-    category_ids = class_ids(splits, least=0)
+    numbers = class_ids(splits, least=0)
     for split, dataset in splits.items():
         ids, images = image_ids(dataset), []
         for index, name, data in named_images(dataset):
             put(folder / split / name, data)
             height, width = dataset.records[index].size
             images.append(dict(id=ids[index], file_name=name, height=height, width=width))
-        classes = zip(category_ids, dataset.class_names, strict=True)
+        classes = zip(numbers, dataset.class_names, strict=True)
         categories = [dict(id=id, name=name, supercategory=name) for id, name in classes]
         # Encoded one by one, since as Python lists polygons take ten times the memory.
-        rows = [
-            msgspec.Raw(msgspec.json.encode(r)) for r in _annotations(dataset, ids, category_ids)
-        ]
+        rows = [msgspec.Raw(msgspec.json.encode(r)) for r in _annotations(dataset, ids, numbers)]
         content = dict(info={}, licenses=[], images=images, annotations=rows, categories=categories)
         put(folder / "annotations" / f"instances_{split}.json", msgspec.json.encode(content))
+
+
+def category_ids(dataset: Dataset) -> list[Id | None]:
+    """Those of results: the annotations' own, or counted from 1. None: they lack that class."""
+    own, names = dataset.class_ids, dataset.class_names
+    return [own.get(name) if own else 1 + i for i, name in enumerate(names)]
+
+
+def result_rows(
+    image: Id, found: Instances, categories: Sequence[Id | None], masks: Sequence[Rle] | None
+) -> Iterator[dict[str, Any]]:
+    for i, (x1, y1, x2, y2) in enumerate(found.boxes.tolist()):
+        if (category := categories[found.labels[i]]) is not None:
+            yield dict(
+                image_id=image,
+                category_id=category,
+                bbox=[x1, y1, x2 - x1, y2 - y1],
+                score=found.scores[i].item(),
+                **(dict(segmentation=masks[i]) if masks else {}),
+            )
 
 
 class Results:
@@ -41,21 +59,12 @@ class Results:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        own, names = dataset.class_ids, dataset.class_names
-        self._categories = [own.get(name) if own else 1 + i for i, name in enumerate(names)]
-        self._images, self._rows = image_ids(dataset), scratch_file(self)
+        self._images, self._categories = image_ids(dataset), category_ids(dataset)
+        self._rows = scratch_file(self)
 
     def add(self, index: int, found: Instances, masks: Sequence[Rle] | None) -> None:
-        for i, (x1, y1, x2, y2) in enumerate(found.boxes.tolist()):
-            if (category := self._categories[found.labels[i]]) is not None:
-                row = dict(
-                    image_id=self._images[index],
-                    category_id=category,
-                    bbox=[x1, y1, x2 - x1, y2 - y1],
-                    score=found.scores[i].item(),
-                    **(dict(segmentation=masks[i]) if masks else {}),
-                )
-                self._rows.write(b"," * bool(self._rows.tell()) + msgspec.json.encode(row))
+        for row in result_rows(self._images[index], found, self._categories, masks):
+            self._rows.write(b"," * bool(self._rows.tell()) + msgspec.json.encode(row))
 
     def write(self, path: Path) -> None:
         self._rows.seek(0)
@@ -65,9 +74,7 @@ class Results:
             file.write(b"]")
 
 
-def _annotations(
-    dataset: Dataset, ids: list[Id], category_ids: list[int]
-) -> Iterator[dict[str, Any]]:
+def _annotations(dataset: Dataset, ids: list[Id], numbers: list[int]) -> Iterator[dict[str, Any]]:
     number = 0  # pycocotools takes an id of 0 for no match.
     for index, record in enumerate(dataset.records):
         for row, mask in zip(dataset.rows(index), dataset.masks(index), strict=True):
@@ -76,7 +83,7 @@ def _annotations(
             yield dict(
                 id=(number := number + 1),
                 image_id=ids[index],
-                category_id=category_ids[row["label"]],
+                category_id=numbers[row["label"]],
                 bbox=[round(value, 4) for value in (x1, y1, x2 - x1, y2 - y1)],
                 area=float(row["area"]) or round((x2 - x1) * (y2 - y1), 4),
                 iscrowd=int(crowd),

@@ -11,6 +11,15 @@ from jaxdet.data.writers.exported import Splits, named_images, put, relative_box
 LOSES = ("masks", "ignore regions")
 
 
+def label_text(labels: np.ndarray, corners: np.ndarray, digits: int) -> str:
+    """From corners that are shares of the image's size."""
+    boxes = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
+    return "".join(
+        f"{label} {' '.join(f'{value:.{digits}g}' for value in box)}\n"
+        for label, box in zip(labels, boxes, strict=True)
+    )
+
+
 def write(splits: Splits, folder: Path) -> None:
     for split, dataset in splits.items():
         listed = []
@@ -18,15 +27,9 @@ def write(splits: Splits, folder: Path) -> None:
             put(folder / "images" / split / name, data)
             listed.append(f"images/{split}/{name}\n")
             rows, corners = dataset.rows(index), relative_boxes(dataset, index)
-            boxes = np.hstack(
-                [(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]]
-            )
-            lines = [
-                f"{row['label']} {' '.join(f'{value:.10g}' for value in box)}\n"
-                for row, box in zip(rows, boxes, strict=True)
-                if not row["crowd"] and not row["difficult"]
-            ]
-            put(folder / "labels" / split / f"{Path(name).stem}.txt", "".join(lines))
+            real = ~(rows["crowd"] | rows["difficult"])
+            text = label_text(rows["label"][real], corners[real], digits=10)
+            put(folder / "labels" / split / f"{Path(name).stem}.txt", text)
         put(folder / f"{split}.txt", "".join(listed))
 
     names = next(iter(splits.values())).class_names

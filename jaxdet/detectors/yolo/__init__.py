@@ -28,7 +28,7 @@ from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Count, Natural, NonNegative, Settings
 from jaxdet.structs import Detector, Instances, Scalars, Variables
 
-__all__ = ["LEAST_SIDE", "ModelSettings", "build", "has_class_columns", "prepare"]
+__all__ = ["LEAST_SIDE", "ModelSettings", "build", "has_class_columns", "matches", "prepare"]
 
 LEAST_SIDE = 1  # Of `data.size`. No backbone's stride binds a list of layers.
 _MANY = 1000  # Darknet has no limit on detections.
@@ -61,6 +61,27 @@ def is_classifier(model: ConfigDict) -> bool:
 def has_class_columns(config: ConfigDict) -> bool:
     """`[detection]` has the classes of all its cells first, which `transfer` cannot follow."""
     return all(layer["name"] != "detection" for layer in config.model.layers)
+
+
+def _in_shares(truth: Instances, size: tuple[int, int]) -> Instances:
+    ignore = jnp.zeros_like(truth.valid) if truth.ignore is None else truth.ignore
+    boxes = truth.boxes / np.array(size[::-1] * 2, np.float32)
+    return Instances(boxes, truth.labels, truth.valid, ignore=ignore)
+
+
+def matches(config: ConfigDict, outputs: Outputs, truth: Instances) -> tuple[Array, Array]:
+    """As they are once the rules for a run's start have lapsed."""
+    size, classes, heads = outputs.size, len(config.data.class_names), heads_of(config.model.layers)
+    truth, late = (
+        _in_shares(truth, size),
+        Moment(jnp.array(jnp.inf), jnp.ones(1), jax.random.key(0)),
+    )
+    each = (
+        (head.priors(x, size, classes), head.errors(x, truth, size, classes, late).match)
+        for head, x in zip(heads.values(), outputs.maps, strict=True)
+    )
+    priors, match = map(jnp.concatenate, zip(*each, strict=True))
+    return priors * np.array(size[::-1] * 2, np.float32), match
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
@@ -96,10 +117,7 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     ) -> tuple[Scalars, Scalars]:
         if not heads:
             raise UserError("This network has no head, so it can only predict. It is no detector.")
-        images, (height, width) = len(truth.boxes), outputs.size
-        boxes = truth.boxes / np.array([width, height] * 2, np.float32)
-        ignore = jnp.zeros_like(truth.valid) if truth.ignore is None else truth.ignore
-        truth = Instances(boxes, truth.labels, truth.valid, ignore=ignore)
+        images, truth = len(truth.boxes), _in_shares(truth, outputs.size)
         seen, found = float(train.seen) + step * float(train.batch_size), []
 
         for head, x in zip(heads.values(), outputs.maps, strict=True):

@@ -70,6 +70,12 @@ class Detection(Head):
         scores = (confidence[..., None] * chances[:, None]).reshape(-1, classes)
         return Prediction(self._boxes(codes).reshape(-1, 4), confidence.ravel(), scores)
 
+    def priors(self, x: Map, size: Size, classes: int) -> Array:
+        """It has no anchors: these are the cells."""
+        return np.hstack([self._places, self._places + 1]).repeat(self.num, 0) / jnp.float32(
+            self.side
+        )
+
     def errors(self, x: Map, truth: Instances, size: Size, classes: int, now: Moment) -> Errors:
         (chances, confidence, codes), (real, wanted) = self._blocks(x), common.objects(truth)
         rows = jnp.where(real, np.arange(len(real)), len(real))
@@ -103,4 +109,5 @@ class Detection(Head):
         to_class = self.class_scale * present * (labels - chances)
         descent = self._joined((to_class, to_object, to_box), x)
         costs = common.squares(to_box, to_object, to_class)
-        return Errors(descent, costs, taken.sum(), (fits * taken).sum())
+        match = jnp.where(taken, first[:, None], ops.NEGATIVE).ravel()
+        return Errors(descent, costs, taken.sum(), (fits * taken).sum(), match)

@@ -99,6 +99,7 @@ class Region(Head):
         likeness = shape_ious(centers_and_sizes(wanted)[1], shapes)
         slots = choices[:, 0] + likeness.argmax(1)
         fit = ops.iou(boxes[slots], wanted)
+        match = common.match_of(slots, jnp.arange(len(real)), real, len(boxes))
         kept = jnp.where(common.last_of_each(slots, real, len(boxes)), slots, len(boxes))
 
         prior = _PRIOR_SCALE * now.share_before(_PRIOR_IMAGES)
@@ -128,4 +129,4 @@ class Region(Head):
         slopes = jnp.where(_SQUASHED, box * (1 - box), 1)
         descent = jnp.column_stack([jnp.column_stack([to_box, to_object]) * slopes, to_class])
         costs = common.squares(to_box, to_object, to_class)
-        return Errors(descent.reshape(x.shape), costs, real.sum(), (fit * real).sum())
+        return Errors(descent.reshape(x.shape), costs, real.sum(), (fit * real).sum(), match)

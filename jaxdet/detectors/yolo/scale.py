@@ -96,7 +96,8 @@ class Yolo(Head):
         if self.rule == "alexeyab":
             spared &= chances.max(1) > 0.25
         spared |= common.excused(boxes, truth, self.ignore_thresh)
-        taken = jnp.zeros(len(boxes), bool).at[slots].max(valid)
+        match = common.match_of(slots, rows, valid, len(boxes))
+        taken = match >= 0
         to_object = self.obj_normalizer * jnp.where(taken | ~spared, taken - objectness, 0)
 
         if self.rule == "pjreddie":
@@ -106,7 +107,7 @@ class Yolo(Head):
         if self.iou_thresh < 1:
             to_box /= jnp.maximum((to_class > 0).sum(1, keepdims=True), 1)
         descent = jnp.column_stack([to_box, to_object, to_class]).reshape(x.shape)
-        return Errors(descent, common.squares(to_box, to_object, to_class), assigned, fit)
+        return Errors(descent, common.squares(to_box, to_object, to_class), assigned, fit, match)
 
     def _box_deltas(
         self, grid: Grid, slots: Array, codes: Array, boxes: Array, wanted: Array

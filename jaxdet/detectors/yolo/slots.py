@@ -64,6 +64,7 @@ class Errors(NamedTuple):
     costs: Scalars  # Sums of squared deltas: `box`, `object` and `class`.
     pairs: Array  # The number of those of a slot and an object.
     iou: Array  # Summed over them.
+    match: Int[Array, "n"]  # The row of the truth that each slot learns, or `NEGATIVE`.
 
 
 class Head(abc.ABC):
@@ -82,6 +83,10 @@ class Head(abc.ABC):
 
     @abc.abstractmethod
     def errors(self, x: Map, truth: Instances, size: Size, classes: int, now: Moment) -> Errors: ...
+
+    def priors(self, x: Map, size: Size, classes: int) -> Float[Array, "n 4"]:
+        """Each slot's anchor, which is the box of a code of 0."""
+        return self.predict(jnp.zeros_like(x), size, classes).boxes
 
     def costs(self, errors: Errors) -> Scalars:
         """Those of a batch."""
@@ -135,7 +140,12 @@ def cells_of(boxes: Float[Array, "g 4"], grid: Size) -> Int[Array, "g"]:
 def last_of_each(slots: Int[Array, "m"], valid: Bool[Array, "m"], count: int) -> Bool[Array, "m"]:
     """Of the valid rows that name one slot, the last."""
     order = jnp.arange(len(slots))
-    return jnp.full(count, -1).at[slots].max(jnp.where(valid, order, -1))[slots] == order
+    return match_of(slots, order, valid, count)[slots] == order
+
+
+def match_of(slots: Int[Array, "m"], rows: Int[Array, "m"], valid: Array, count: int) -> Array:
+    """For each of `count` slots, the last of the valid rows that it is paired with."""
+    return jnp.full(count, ops.NEGATIVE).at[slots].max(jnp.where(valid, rows, ops.NEGATIVE))
 
 
 class Grid(NamedTuple):

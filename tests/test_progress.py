@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from jaxdet.training import progress
+from jaxdet import progress
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -10,8 +10,10 @@ import rich.progress
 
 
 class Progress:
-    def __init__(self, start: int, steps: int, batch_size: int) -> None:
-        self._steps, self._batch_size = steps, batch_size
+    """Of `steps` units of work, each of `batch_size` images."""
+
+    def __init__(self, start: int, steps: int, batch_size: int = 1, unit: str = "step") -> None:
+        self._steps, self._batch_size, self._unit = steps, batch_size, unit
         console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._live = sys.stderr.isatty() or console.is_jupyter
         self._bar = rich.progress.Progress(
@@ -35,8 +37,9 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def update(self, step: int, loss: float | None = None) -> None:
-        """Call after each step; with the loss, when there is a new figure for it."""
+    def update(self, step: int, loss: float | None = None, *, line: bool = False) -> None:
+        """Call after each step. A pipe gets a line with each new loss, and with `line`."""
+        self._steps = max(self._steps, step)  # A video may hold more frames than it states.
         self._first = self._first or (step, time.monotonic())  # The first step compiles.
         self._loss = self._loss if loss is None else f"loss {loss:.3f}  "
         text = self._loss
@@ -44,9 +47,9 @@ class Progress:
             pace = (time.monotonic() - self._first[1]) / (step - self._first[0])
             left = datetime.timedelta(seconds=round(pace * (self._steps - step)))
             text += f"{self._batch_size / max(pace, 1e-9):.1f} images/s  {left} left"
-        self._bar.update(self._task, completed=step, description=text)
-        if loss is not None and not self._live:
-            self.say(f"step {step}/{self._steps}  {text}".rstrip())
+        self._bar.update(self._task, total=self._steps, completed=step, description=text)
+        if (line or loss is not None) and not self._live:
+            self.say(f"{self._unit} {step}/{self._steps}  {text}".rstrip())
 
     def say(self, line: str) -> None:
         self._bar.console.print(line, soft_wrap=True)

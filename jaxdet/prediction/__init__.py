@@ -1,0 +1,79 @@
+"""Prediction over images and videos: results in several formats, and a drawn copy of each file."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxdet.data import canvases, tiles
+from jaxdet.errors import UserError
+from jaxdet.inference import Model
+from jaxdet.outputs import Output
+from jaxdet.prediction import inputs, results, video
+from jaxdet.progress import Progress
+from jaxdet.viz.drawing import draw, encode
+
+log = logging.getLogger(__name__)
+
+_LINE_EVERY = 5.0  # Seconds, in a pipe.
+_SHRUNK = 16  # An image that is shrunk more than so many times has lost its small objects.
+
+
+class Totals(NamedTuple):
+    images: int
+    frames: int
+    detections: int
+    unreadable: int
+
+
+def predict_files(
+    model: Model,
+    source: Path,
+    folder: Path,
+    threshold: float,
+    formats: Collection[str] = (),
+    drawn: bool = True,
+) -> Totals:
+    """One batch is in memory at a time. An unreadable file is reported, and the rest go on."""
+    output, config = Output(folder), model.config
+    files = inputs.find(source, output.written)
+    names = inputs.Names(files if drawn else ())
+    copies = {name: video.copy_name(name, names) for name in files} if drawn else {}
+    writers = results.writers(formats, model, files, names, output)
+    output.check([*copies.values(), *(n for w in writers for n in w.files)], [*files.values()])
+
+    is_tiled, reader = bool(tiles.Tiling.of(config).size), inputs.Reader(files, config)
+    images = frames = detections = largest = 0
+    with contextlib.ExitStack() as stack:
+        for writer in writers:  # An interrupted run keeps what it found.
+            stack.callback(writer.close)
+        recorder = stack.enter_context(contextlib.closing(video.Recorder(output)))
+        progress = stack.enter_context(Progress(0, reader.expected, unit="image"))
+        stream, said = stack.enter_context(contextlib.closing(iter(reader))), time.monotonic()
+        # A large image fills batches with its own tiles.
+        while batch := [*itertools.islice(stream, 1 if is_tiled else config.eval.batch_size)]:
+            each = model.predict([item.pixels for item in batch], threshold)
+            for item, found in zip(batch, each, strict=True):
+                for writer in writers:
+                    writer.add(item, found)
+                if drawn:
+                    picture, name = draw(item.pixels, found, model.class_names), copies[item.name]
+                    if item.frame is None:
+                        output.write(name, encode(picture, Path(name).suffix))
+                    else:
+                        recorder.add(name, picture, item.rate)
+                images, frames = images + (item.frame is None), frames + (item.frame is not None)
+                detections, largest = detections + len(found.labels), max(largest, *item.size)
+            is_due = time.monotonic() - said > _LINE_EVERY
+            said = time.monotonic() if is_due else said
+            progress.update(images + frames + reader.unreadable, line=is_due)
+    if not images + frames:
+        raise UserError(f"--input: no image or video at {source} could be read.")
+    if not is_tiled and largest > _SHRUNK * (side := max(canvases.extent(config.data))):
+        log.warning(
+            "An image of %d pixels was shrunk to %d. For small objects, try --tile.", largest, side
+        )
+    return Totals(images, frames, detections, reader.unreadable)

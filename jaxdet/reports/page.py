@@ -1,0 +1,42 @@
+"""Filling in `page.html`. Every name is escaped, and every picture is inside the page."""
+
+import base64
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from jaxdet.analysis import LEGEND
+from jaxdet.viz.drawing import encode
+
+
+def _source(picture: bytes | np.ndarray) -> str:
+    """A chart is a PNG file already. A photograph is smaller as a JPEG."""
+    kind, data = (
+        ("png", picture) if isinstance(picture, bytes) else ("jpeg", encode(picture, ".jpg"))
+    )
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def in_words(cell: Any, column: str = "") -> str:
+    """A table's cell. A threshold is given in full, so that it can be typed."""
+    if isinstance(cell, numbers.Integral):
+        return f"{cell:,}"
+    if isinstance(cell, numbers.Real):
+        return "-" if pd.isna(cell) else f"{cell:.8g}" if "threshold" in column else f"{cell:.3f}"
+    return str(cell)
+
+
+def render(page: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= dict(source=_source, words=in_words)
+    text = environment.get_template("page.html").render(page, legend=LEGEND)
+    return text.encode(errors="replace").decode()  # A file's name may not be UTF-8.

@@ -1,0 +1,153 @@
+"""Running a sweep: all its trials are checked, and then each is trained by whoever claims it."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+from ml_collections import ConfigDict
+
+from jaxdet import api, config_files
+from jaxdet.api import PathLike
+from jaxdet.config import protocols_of
+from jaxdet.config_files import Overrides
+from jaxdet.errors import DivergedError, UserError, hushed
+from jaxdet.sweeps import ranking, trials
+from jaxdet.sweeps.folder import SweepFolder
+from jaxdet.sweeps.spaces import MOST, Fields, Search, check_count
+from jaxdet.sweeps.trials import Trial
+from jaxdet.training import loop
+from jaxdet.training.programs import Programs, signature
+from jaxdet.training.stopping import History
+
+if TYPE_CHECKING:
+    from jaxdet.sweeps.adaptive import Searcher
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    config: ConfigDict | PathLike,
+    workdir: PathLike,
+    space: Iterable[Fields] | Search | None = None,
+    *,
+    overrides: Overrides | None = None,
+    trial: int | None = None,
+) -> pd.DataFrame:
+    """Run a sweep, or what is left of it. Returns its settings, ranked.
+
+    Args:
+        space: The trials, in place of those of the config file's `sweep()`.
+        overrides: Fields for every trial. They replace a trial's own.
+        trial: Run only this one, counted from 0.
+    """
+    folder, pinned = SweepFolder(workdir), overrides or {}
+    folder.check_usable()
+    runner = _Runner(api.load_config(config), pinned, folder)
+    space = config_files.load_sweep(config, MOST + 1) if space is None else space
+    if isinstance(space, Search):
+        from jaxdet.sweeps.adaptive import Searcher
+
+        runner.search(Searcher(space, pinned), trial)
+    else:
+        given = list(itertools.islice(space, MOST + 1))
+        check_count(len(given))
+        runner.run_all(trials.listed(given, pinned, folder.known()), trial)
+    return ranking.publish(folder)
+
+
+def _chosen(count: int, only: int | None) -> Sequence[int]:
+    if only is not None and not 0 <= only < count:
+        raise UserError(f"--trial is {only}, but the sweep's trials are 0 to {count - 1}.")
+    return range(count) if only is None else [only]
+
+
+class _Runner:
+    def __init__(self, base: ConfigDict, pinned: Overrides, folder: SweepFolder) -> None:
+        self._base, self._pinned, self._folder, self._programs = base, pinned, folder, Programs()
+
+    def run_all(self, every: list[Trial], only: int | None) -> None:
+        numbers = _chosen(len(every), only)
+        self._check(every, [every[number] for number in numbers])
+        with self._folder.locked():
+            self._folder.record(dict(enumerate(every)))
+        for number in numbers:
+            self._run(every[number], f"Trial {number} ({number + 1} of {len(every)})")
+
+    def search(self, searcher: "Searcher", only: int | None) -> None:
+        count, folder = searcher.search.trials, self._folder
+        numbers, begun = _chosen(count, only), folder.trials()
+        own = [*searcher.extremes(), *(begun[number] for number in numbers if number in begun)]
+        self._check(own, own)
+        for number in numbers:
+            with folder.locked():
+                if number not in (drawn := folder.trials()):
+                    drawn[number] = searcher.draw(number, folder.outcomes())
+                    folder.record(drawn)
+            self._run(drawn[number], f"Trial {number} ({number + 1} of {count})", searcher)
+
+    def _plan(self, trial: Trial) -> loop.Plan:
+        config, workdir = trial.config(self._base, self._pinned), self._folder.workdir(trial)
+        with _blaming(trial):
+            run = api.plan(config, workdir.path)
+            if not run.done and self._folder.outcome(trial).status == "diverged":
+                workdir.check_resumable(run.config)  # The verdict is that of its own config.
+        return run
+
+    def _check(self, every: Sequence[Trial], own: Sequence[Trial]) -> None:
+        """The fields of all; and for those to be run here, the data, the weights and the step."""
+        log.info("Checking %d trial(s).", len(every))
+        configs = {trial.name: trial.config(self._base, self._pinned) for trial in every}
+        if len({protocols_of(config)[0] for config in configs.values()}) > 1:
+            raise UserError("The trials are scored by different protocols, so none can be ranked.")
+        sound = set[str]()
+        for trial in own:
+            kind, has_begun = (
+                signature(configs[trial.name]),
+                self._folder.workdir(trial).path.exists(),
+            )
+            if has_begun or kind not in sound:
+                with hushed():
+                    run = self._plan(trial)
+                    if not run.done and kind not in sound:
+                        with _blaming(trial):
+                            loop.first_state(
+                                run, api.initial_weights, self._programs.of(run.config)
+                            )
+                        sound.add(kind)
+
+    def _run(self, trial: Trial, title: str, searcher: "Searcher | None" = None) -> None:
+        folder, title = self._folder, f"{title}: {trial.name}"
+
+        def is_hopeless(history: History) -> bool:
+            if searcher and searcher.is_hopeless(history, folder.outcomes()):
+                folder.end(trial, "pruned", f"Under the others' median at step {max(history)}.")
+                return True
+            return False
+
+        with folder.claim(trial) as is_ours:
+            if not is_ours:
+                log.info("%s is running in another process.", title)
+                return
+            if (status := folder.outcome(trial).status) in ("diverged", "pruned"):
+                log.info("%s is skipped (%s).", title, status)
+                return
+            log.info("%s", title)
+            try:
+                loop.train(self._plan(trial), api.initial_weights, self._programs.of, is_hopeless)
+            except DivergedError as error:
+                folder.end(trial, "diverged", str(error).partition("\n")[0])
+        if reason := folder.outcome(trial).reason:
+            log.warning("%s: %s", trial.name, reason)
+        if status == "unfinished":
+            ranking.publish(folder)
+
+
+@contextlib.contextmanager
+def _blaming(trial: Trial) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Trial {trial.name}: {error}") from error
