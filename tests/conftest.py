@@ -1,11 +1,14 @@
 import logging
 import os
+from pathlib import Path
 
+import filelock
 import hypothesis
 import jax
 import pytest
 
-from jaxdet.runtime import tune_process
+import jaxdet
+from jaxdet.runtime import cache_dir, tune_process
 from tests.exports import PICTURE
 from tests.samples import write, write_outlined, write_voc
 
@@ -50,3 +53,12 @@ def blocks(tmp_path_factory):
 def outlined(tmp_path_factory):
     """The same, with masks."""
     return write_outlined(tmp_path_factory.mktemp("outlined"))
+
+
+@pytest.fixture(scope="session")
+def default_run(_private_cache):
+    """The default SSD on the generated set: trained once for all workers, unless one is at hand."""
+    folder = Path(os.environ.get("JAXDET_DEFAULT_RUN", cache_dir() / "default_run"))
+    with filelock.FileLock(f"{folder}.lock"):
+        jaxdet.train("ssd", folder)
+    return folder

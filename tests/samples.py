@@ -243,3 +243,24 @@ train_input_reader {{
 eval_config {{ metrics_set: "coco_detection_metrics" }}
 eval_input_reader {{ tf_record_input_reader {{ input_path: "data/val.record" }} }}
 """
+
+
+def flawed_scenes(seed, images=30, classes=4):
+    """Truths, and detections with every kind of error. The last class has no object."""
+    rng, truths, detections = np.random.default_rng(seed), [], []
+    for _ in range(images):
+        boxes = random_boxes(rng, count := rng.integers(8), largest=50) + np.float32([0, 0, 9, 9])
+        labels, crowd = rng.integers(0, classes - 1, count), rng.random(count) < 0.1
+        truths.append(jaxdet.Instances.of(boxes, labels, ignore=crowd))
+        rows = np.repeat(np.arange(count), rng.integers(0, 3, count))
+        noise = rng.uniform(-4, 4, (len(rows), 4)) + rng.choice([0, 0, 12], (len(rows), 1))
+        near = np.where(
+            rng.random(len(rows)) < 0.2, rng.integers(0, classes, len(rows)), labels[rows]
+        )
+        stray = random_boxes(rng, rng.integers(3))
+        labels = np.append(near, rng.integers(0, classes, len(stray)))
+        scores = rng.random(len(labels), np.float32)
+        detections.append(
+            jaxdet.Instances.of(np.vstack([boxes[rows] + noise, stray]), labels, scores=scores)
+        )
+    return truths, detections

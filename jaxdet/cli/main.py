@@ -11,7 +11,7 @@ from jaxdet.cli.flags import SHORTHANDS, parsers
 from jaxdet.errors import UserError, suggest
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, commands = parsers()
     overrides, rest, words = {}, [], list(argv)
     while words:
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class may have a name that it cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        flags = _parse(sys.argv[1:] if argv is None else argv)
+        flags = parse(sys.argv[1:] if argv is None else argv)
         sys.path.append(os.getcwd())  # For the modules that a config names.
         from jaxdet.cli import commands  # After parsing, so that --help answers at once.
 

@@ -119,11 +119,11 @@ def _curves(
     return precision, recall, [class_names[id - 1] for id in present]
 
 
-def precisions(hits: np.ndarray, objects: int) -> np.ndarray:
-    """At each of `RECALLS`, from whether each detection of a class, best first, is true."""
+def precisions(hits: np.ndarray, objects: int, recalls: np.ndarray = RECALLS) -> np.ndarray:
+    """At each of the recalls, from whether each detection of a class, best first, is true."""
     found = np.cumsum(hits)
     envelope = np.maximum.accumulate((found / np.arange(1, len(hits) + 1))[::-1])[::-1]
-    return np.append(envelope, 0)[np.searchsorted(found / objects, RECALLS)]
+    return np.append(envelope, 0)[np.searchsorted(found / objects, recalls)]
 
 
 def summary(

@@ -8,12 +8,13 @@ from jaxdet.evaluation.coco import precisions
 from jaxdet.evaluation.verdicts import Kind, Verdicts, by_class
 
 ERRORS = tuple(kind for kind in Kind if kind != Kind.TRUE)
+_RECALLS = np.arange(101) / 100  # TIDE's. Some of COCO's are a rounding higher.
 
 
 def _mean_ap(labels: np.ndarray, hits: np.ndarray, objects: np.ndarray) -> float:
     """As in TIDE, and unlike COCO, a class with detections and no object counts, as 0."""
     each = [
-        precisions(hits[rows], count).mean() if count else 0.0
+        precisions(hits[rows], count, _RECALLS).mean() if count else 0.0
         for rows, count in zip(by_class(labels, len(objects)), objects, strict=True)
         if count or len(rows)
     ]
@@ -43,7 +44,8 @@ def costs(verdicts: Verdicts) -> dict[Kind, float]:
     detection is dropped. A missed object is taken out of the labels.
     """
     rows, counts, mendable = verdicts.detections, verdicts.object_counts(), _mendable(verdicts)
-    counted, hits = rows["counts"][:, 0], rows["hits"][:, 0]
+    hits = rows["hits"][:, 0]
+    counted = hits | (rows["in_region"] <= 0.5)  # COCO would excuse one that is just half inside.
     now = _mean_ap(rows["label"][counted], hits[counted], counts)
 
     def mended(kind: Kind) -> float:

@@ -36,6 +36,7 @@ DETECTION = np.dtype(
         ("score", "f4"),
         ("hits", "?", len(IOUS)),
         ("counts", "?", len(IOUS)),  # False: it is no hit, but lies in an ignore region.
+        ("in_region", "f4"),  # The largest share of it that does.
         ("kind", "i1"),
         ("object", "i4"),  # The one that it found or, by its kind, is meant for; or -1.
     ]
@@ -105,9 +106,8 @@ def _judge(truth: Instances, found: Instances) -> tuple[np.ndarray, np.ndarray]:
         if free & 1:
             rows["kind"][row], rows["object"][row], objects["detection"][other] = 0, other, row
     rows["hits"] = np.array(has, int)[:, None] >> np.arange(len(IOUS)) & 1
-    rows["counts"] = rows["hits"] | (
-        _in_regions(truth.take(truth.ignored()), found)[:, None] < IOUS
-    )
+    rows["in_region"] = shares = _in_regions(truth.take(truth.ignored()), found)
+    rows["counts"] = rows["hits"] | (shares[:, None] < IOUS)
     return rows, objects
 
 

@@ -33,8 +33,9 @@ def _pixels(image: np.ndarray) -> np.ndarray:
 
 
 def _drawn(pairs: Sequence[tuple[np.ndarray, Instances]], class_names: Sequence[str]) -> Picture:
-    sides = _SMALL if len(pairs) > 1 else SHOWN
-    return Picture.of(sheet([draw(*pair, class_names, sides) for pair in pairs], columns=4))
+    if len(pairs) == 1:
+        return Picture.of(draw(*pairs[0], class_names, SHOWN))
+    return Picture.of(sheet([draw(*pair, class_names, _SMALL) for pair in pairs], columns=4))
 
 
 def show(data: Dataset | Batch, class_names: Sequence[str] = (), count: int = 8) -> Picture:

@@ -28,5 +28,7 @@ def of(run: Workdir) -> dict[str, Picture]:
             if re.fullmatch(pattern, key)
         }
         if series:
-            pictures[title] = charts.lines(title, series, xlabel="Step", ylim=(0, 1.02 if title == "Scores" else None))
+            pictures[title] = charts.lines(
+                title, series, xlabel="Step", ylim=(0, 1.02 if title == "Scores" else None)
+            )
     return pictures

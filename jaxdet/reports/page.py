@@ -26,7 +26,7 @@ def in_words(cell: Any, column: str = "") -> str:
     if isinstance(cell, numbers.Integral):
         return f"{cell:,}"
     if isinstance(cell, numbers.Real):
-        return "-" if pd.isna(cell) else f"{cell:.8g}" if "threshold" in column else f"{cell:.3f}"
+        return "-" if pd.isna(cell) else f"{cell:.8g}" if "threshold" in column else f"{cell:z.3f}"
     return str(cell)
 
 

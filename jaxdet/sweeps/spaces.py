@@ -36,7 +36,7 @@ class Range(NamedTuple):
     def rounded(self, value: float) -> float:
         """To three figures of its place in the range, so that a folder's name states it exactly."""
         scale = value if self.log else self.high - self.low
-        value = round(value) if self.is_whole else round(value, 2 - math.floor(math.log10(scale)))
+        value = round(value) if self.is_whole else round(value, 3 - math.ceil(math.log10(scale)))
         return min(max(value, self.low), self.high)
 
 

@@ -11,9 +11,13 @@ import numpy as np
 import pytest
 
 import jaxdet
-from jaxdet import detectors
+from jaxdet import detectors, probe
+from jaxdet.config_files import override
 from jaxdet.data import loader
+from jaxdet.probe.pictures import assigned
 from jaxdet.training import checkpoints, loop, start
+from jaxdet.training.optimizer import NUMBERS
+from jaxdet.training.programs import signature
 from jaxdet.training.step import initial_state, make_step
 from tests.references import ROOT
 from tests.samples import TINY, flags
@@ -194,7 +198,24 @@ def test_resumed_equals_uninterrupted_bit_for_bit(
         jax.tree.map(np.testing.assert_array_equal, resumed.variables, whole.variables)
 
 
-def test_the_step_lowers_for_cuda_with_no_host_callback(parts):
-    state = jax.eval_shape(functools.partial(initial_state, parts.config), parts.variables)
-    traced = make_step(parts.config, parts.detector).trace(state, parts.batches[0])
-    assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+def test_the_step_lowers_for_cuda_with_no_host_callback_and_holds_no_swept_number(parts):
+    def lowered(config):
+        state = jax.eval_shape(functools.partial(initial_state, config), parts.variables)
+        traced = make_step(config, detectors.build(config, 2)).trace(state, parts.batches[0])
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    other = override(parts.config, {"seed": 7} | {f"optimizer.{name}": 0.123 for name in NUMBERS})
+    assert "callback" not in (text := lowered(parts.config))
+    assert (signature(other), lowered(other) == text) == (signature(parts.config), True)
+
+
+def test_it_exports_and_can_be_probed(overrides, uninterrupted, tmp_path):
+    example = jaxdet.open_dataset(overrides["data.path"])[0]
+    model = jaxdet.load(uninterrupted, overrides={"model.nms.score_threshold": 0.001})
+    for kind in "onnx", "stablehlo":
+        assert jaxdet.export(model, kind, tmp_path).agreement.same > 0
+    assert probe.summary(model).loc["(all)", "FLOPs"] > 0
+    item, anchors, match = assigned(model, example)
+    assert set(match[match >= 0].tolist()) == {0, 1}
+    assert (jaxdet.ops.iou(anchors[match >= 0], item.truth.boxes[match[match >= 0]]) > 0).all()
+    assert probe.matches(model, example).startswith(b"\x89PNG")

@@ -99,16 +99,12 @@ def test_any_detector_learns_its_ranges(name, outlined):
 
 
 @pytest.mark.slow
-def test_eight_bits_cost_the_default_ssd_next_to_nothing(tmp_path):
+def test_eight_bits_cost_the_default_ssd_next_to_nothing(default_run, tmp_path):
     fields = {
         "train.quantize.bits": 8,
         "train.quantize.delay": 600,
         "train.quantize.per_channel": False,
     }
-    plain, rounded = (
-        jaxdet.train("ssd", tmp_path / name, overrides=own).evaluate(
-            jaxdet.open_dataset(split="val")
-        )
-        for name, own in (("float", {}), ("int8", fields))
-    )
+    models = jaxdet.load(default_run), jaxdet.train("ssd", tmp_path, overrides=fields)
+    plain, rounded = (model.evaluate(jaxdet.open_dataset(split="val")) for model in models)
     assert 0.9 < plain.scores["AP50"] < rounded.scores["AP50"] + 0.02
