@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import platform
 import tempfile
@@ -29,12 +30,24 @@ def scratch_file(owner: object) -> BinaryIO:
     return file
 
 
+def keeps_freed_memory() -> bool:
+    """Not with a GPU: that gains nothing, and its compiler is then several times slower.
+
+    Asking JAX for its devices would start its threads, so this goes by the installed plugins.
+    """
+    import jax  # Not at the top: opening a dataset uses the cache, and need not wait for JAX.
+
+    plugins = importlib.util.find_spec("jax_plugins")
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not plugins
+    return on_cpu and platform.libc_ver()[0] == "glibc"
+
+
 @functools.cache
 def tune_process() -> None:
     """Keep freed memory, and keep compiled programs. Works best before JAX starts its threads."""
-    import jax  # Not at the top: opening a dataset uses the cache, and need not wait for JAX.
+    import jax
 
-    if platform.libc_ver()[0] == "glibc":
+    if keeps_freed_memory():
         # XLA frees its scratch buffer after every call. If that goes back to the kernel, faulting
         # it in again takes over half of a CPU step. Only the main arena can hold blocks so large.
         mallopt = ctypes.CDLL(None).mallopt

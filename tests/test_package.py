@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import subprocess
 import sys
 
@@ -26,6 +27,18 @@ started, cache = xla_bridge.backends_are_initialized(), jax.config.jax_compilati
 print(json.dumps([started, cache, frameworks]))
 """
     assert json.loads(python(code).stdout) == [False, None, []]
+
+
+def test_the_allocator_is_left_alone_where_a_gpu_may_run(tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    code = """
+import sys
+from jaxdet.runtime import keeps_freed_memory
+sys.path.append(sys.argv[1])
+print(keeps_freed_memory())
+"""
+    answers = [python(code, tmp_path, JAX_PLATFORMS=name).stdout.strip() for name in ("", "cpu")]
+    assert answers == ["False", str(platform.libc_ver()[0] == "glibc")]
 
 
 def test_a_first_run_needs_no_network_tensorflow_or_pytorch(tmp_path):

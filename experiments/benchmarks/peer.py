@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdet.runtime import keeps_freed_memory
+
 # The allocator settings of `tune_process`, which the peer gets too.
 _MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
 
@@ -51,7 +53,8 @@ class Peer:
 @contextlib.contextmanager
 def started(python: str, script: str, *arguments: Any) -> Iterator[Peer]:
     command, pipe = [python, Path(__file__).with_name(script), *arguments], subprocess.PIPE
+    environment = os.environ | (_MALLOC if keeps_freed_memory() else {})
     with subprocess.Popen(
-        [*map(str, command)], stdin=pipe, stdout=pipe, text=True, env=os.environ | _MALLOC
+        [*map(str, command)], stdin=pipe, stdout=pipe, text=True, env=environment
     ) as process:
         yield Peer(process)
