@@ -17,6 +17,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU rounds float32 otherwise.
+# Nor would it keep its sums in one order, or divide exactly, which an IoU at a threshold needs.
+_EXACT = "--xla_gpu_deterministic_ops=true --xla_backend_extra_options=-nvptx-prec-divf32=2"
+os.environ["XLA_FLAGS"] = f"{_EXACT} {os.environ.get('XLA_FLAGS', '')}"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share its memory.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +31,13 @@ def _private_cache(tmp_path_factory):
         (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     )
     tune_process()
+
+
+@pytest.fixture(autouse=True)
+def _operations_at_a_users_precision(request):
+    """Unlike a network, they must ask for float32 themselves."""
+    with jax.default_matmul_precision(None if request.path.parent.name == "ops" else "highest"):
+        yield
 
 
 @pytest.fixture(autouse=True)

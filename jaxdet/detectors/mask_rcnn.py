@@ -95,7 +95,7 @@ class Network(faster_rcnn.Network):
             side = masks.shape[-1]
             centres = (np.arange(2 * side) + 0.5) / (2 * side) * (side - 1)
             weights = (1 - abs(centres[:, None] - np.arange(side))).clip(0)
-            masks = jnp.einsum("ih,brhw,jw->brij", weights, masks, weights)
+            masks = jnp.einsum("ih,brhw,jw->brij", weights, masks, weights, precision="highest")
         return outputs.objects.replace(masks=masks)
 
     @nn.nowrap

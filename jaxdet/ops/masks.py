@@ -29,8 +29,11 @@ def crop_masks(
     each a matrix per axis, and the two are multiplied first.
     """
     rows, columns = (
-        align_taps(windows[:, axis::2], length, size, 0, aligned).dense(length)
-        @ _to_pixels(boxes[:, axis::2], masks.shape[-1], length)
+        jnp.matmul(
+            align_taps(windows[:, axis::2], length, size, 0, aligned).dense(length),
+            _to_pixels(boxes[:, axis::2], masks.shape[-1], length),
+            precision="highest",
+        )
         for axis, length in zip((1, 0), image_size, strict=True)
     )
-    return jnp.einsum("rih,rhw,rjw->rij", rows, masks / 255, columns)
+    return jnp.einsum("rih,rhw,rjw->rij", rows, masks / 255, columns, precision="highest")

@@ -163,7 +163,7 @@ def roi_align(
         rows = taps(boxes[:, 1::2] / stride, x.shape[0], size).dense(x.shape[0])
         columns = taps(boxes[:, ::2] / stride, x.shape[1], size).dense(x.shape[1])
         rows *= (levels == level)[:, None, None]
-        total += jnp.einsum("rih,hwc,rjw->rijc", rows, x, columns)
+        total += jnp.einsum("rih,hwc,rjw->rijc", rows, x, columns, precision="highest")
     return total.astype(maps[0].dtype)
 
 
