@@ -4,6 +4,7 @@ A box falls to a kept one when their IoU is above the threshold. Of equal scores
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdet.ops import platforms
 from jaxdet.ops.boxes import area, center_distance, clip, iou, pairwise_iou
 from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 from jaxdet.structs import Instances
 
-_TILE = 256
+_TILE, _WIDE_TILE = 256, 1024
+_MAX_SORTED = 2**18  # Sorting more scores of each image can take a GPU longer than picking does.
 
 
 class NMSSettings(Settings):
@@ -44,21 +47,36 @@ def nms(
     """
     if boxes.shape != (*scores.shape, 4):
         raise ValueError(f"nms takes boxes [n, 4] and scores [n]: {boxes.shape}, {scores.shape}.")
-    kept = jnp.zeros(max_output, jnp.int32)
     if len(boxes) == 0:
-        return kept, jnp.zeros(max_output, bool)
+        return jnp.zeros(max_output, jnp.int32), jnp.zeros(max_output, bool)
     boxes = boxes.astype(jnp.float32)  # Half-precision areas overflow.
-    tile = min(_TILE, len(boxes))
     eligible = ~jnp.isnan(scores) if valid is None else valid & ~jnp.isnan(scores)
-    order = jnp.pad(jnp.lexsort((-scores, ~eligible)), (0, -len(boxes) % tile))
-    candidates, within, slots = eligible.sum(), jnp.arange(tile), jnp.arange(max_output)
+
+    def overlapping(a: Array, b: Array) -> Array:
+        return pairwise_iou(boxes[a], boxes[b]) > iou_threshold
+
+    task = jnp.lexsort((-scores, ~eligible)), eligible.sum(), overlapping, max_output
+    return platforms.choose(lambda: _by_tiles(*task, _TILE), lambda: _by_wide_tiles(*task))
+
+
+def _by_tiles(
+    order: Int[Array, "n"],
+    candidates: Int[Array, ""],
+    overlapping: Callable[[Array, Array], Bool[Array, "a b"]],
+    max_output: int,
+    tile: int,
+) -> tuple[Int[Array, "max_output"], Bool[Array, "max_output"]]:
+    """Greedy NMS of the first `candidates` indices in `order`."""
+    tile = min(tile, len(order))
+    order = jnp.pad(order, (0, -len(order) % tile))
+    within, slots = jnp.arange(tile), jnp.arange(max_output)
 
     def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         start, kept, count = state
         index = lax.dynamic_slice_in_dim(order, start, tile)
-        beaten = pairwise_iou(boxes[kept], boxes[index]) > iou_threshold
+        beaten = overlapping(kept, index)
         entrants = (start + within < candidates) & ~(beaten & (slots < count)[:, None]).any(0)
-        beats = jnp.triu(pairwise_iou(boxes[index], boxes[index]) > iou_threshold, 1)
+        beats = jnp.triu(overlapping(index, index), 1)
         # A box stays if no earlier one that stays beats it. Pass k settles at least the first k
         # boxes, and the greedy result is the only fixed point.
         stay, _ = lax.while_loop(
@@ -67,14 +85,26 @@ def nms(
             (entrants, jnp.zeros_like(entrants)),
         )
         place = jnp.where(stay, count + jnp.cumsum(stay) - 1, max_output)
-        return start + tile, kept.at[place].set(index, mode="drop"), count + stay.sum()
+        return start + tile, platforms.put(kept, place, index), count + stay.sum()
 
     _, kept, count = lax.while_loop(
         lambda state: (state[0] < candidates) & (state[2] < max_output),
         next_tile,
-        (jnp.int32(0), kept, jnp.int32(0)),
+        (jnp.int32(0), jnp.zeros(max_output, jnp.int32), jnp.int32(0)),
     )
     return kept, slots < count
+
+
+def _by_wide_tiles(
+    order: Array, candidates: Array, overlapping: Callable[[Array, Array], Array], max_output: int
+) -> tuple[Array, Array]:
+    """A GPU waits for the host on each turn of a loop, so it takes fewer turns of more work."""
+
+    def stored(a: Array, b: Array) -> Array:
+        # Fused with the reduction that follows, this can take XLA minutes to compile.
+        return lax.optimization_barrier(overlapping(a, b))
+
+    return _by_tiles(order, candidates, stored, max_output, _WIDE_TILE)
 
 
 @jax.custom_batching.custom_vmap
@@ -117,7 +147,9 @@ def multiclass_nms(
     """The best detections after NMS within each class, best first.
 
     Each turn picks the best remaining score of any class and suppresses within that class. The cost
-    so follows `max_detections`, not the number of classes, and no top-k has to come first.
+    so follows `max_detections`, not the number of classes, and no top-k has to come first. A GPU
+    sorts the scores of all classes and goes on as `nms` does, unless they are very many or
+    `window`, `max_per_class` or `soft_sigma` applies.
 
     Args:
         window: Results are clipped to it after suppression, and dropped if that empties them.
@@ -140,6 +172,12 @@ def multiclass_nms(
     def candidates(scores: Array) -> Array:
         return jnp.where(scores > score_threshold, scores, -jnp.inf)
 
+    def overlap_of(a: Array, b: Array) -> Array:
+        if not distance_power:
+            return iou(a, b)
+        apart = jnp.log(center_distance(a, b))  # A CPU's `pow` is not vectorised.
+        return jnp.maximum(iou(a, b) - jnp.exp(distance_power * apart), 0)
+
     def unfinished(state: _Picking) -> Array:
         return _any_image((state.total < max_detections) & (state.top.max() > -jnp.inf))
 
@@ -152,15 +190,10 @@ def multiclass_nms(
             real &= area(clip(rivals[index], window)) > 0
         slot = jnp.where(real, state.total, max_detections)
         index_out, label_out, score_out = (
-            out.at[slot].set(value, mode="drop")
+            platforms.put(out, slot, value)
             for out, value in zip(state.found, (index, label, row[index]), strict=True)
         )
-        overlap, picked = iou(rivals[index], rivals), state.picked.at[label].add(1)
-        if distance_power:
-            apart = jnp.log(
-                center_distance(rivals[index], rivals)
-            )  # A CPU's `pow` is not vectorised.
-            overlap = jnp.maximum(overlap - jnp.exp(distance_power * apart), 0)
+        overlap, picked = overlap_of(rivals[index], rivals), state.picked.at[label].add(1)
         if soft_sigma:
             row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
         else:
@@ -178,14 +211,31 @@ def multiclass_nms(
             (index_out, label_out, score_out),
         )
 
-    by_class, blank = candidates(scores).T, jnp.zeros(max_detections, jnp.int32)
-    picked = jnp.zeros(len(by_class), jnp.int32)
-    top, nothing = by_class.max(1), (blank, blank, blank.astype(jnp.float32))
-    start = _Picking(by_class, top, by_class[top.argmax()], picked, jnp.int32(0), nothing)
-    end = lax.while_loop(unfinished, pick, start)
-    index, labels, best = end.found
-    valid = jnp.arange(max_detections) < end.total
-    found = boxes[index] if boxes.ndim == 2 else boxes[index, labels]
+    def boxes_of(index: Array, labels: Array) -> Array:
+        return boxes[index] if boxes.ndim == 2 else boxes[index, labels]
+
+    def one_by_one() -> tuple[Array, ...]:
+        blank, picked = jnp.zeros(max_detections, jnp.int32), jnp.zeros(len(by_class), jnp.int32)
+        top, nothing = by_class.max(1), (blank, blank, blank.astype(jnp.float32))
+        start = _Picking(by_class, top, by_class[top.argmax()], picked, jnp.int32(0), nothing)
+        end = lax.while_loop(unfinished, pick, start)
+        return *end.found, jnp.arange(max_detections) < end.total
+
+    def overlapping(a: Array, b: Array) -> Array:
+        (own, i), (other, j) = jnp.divmod(a[:, None], len(boxes)), jnp.divmod(b, len(boxes))
+        return (own == other) & (overlap_of(boxes_of(i, own), boxes_of(j, other)) > iou_threshold)
+
+    def by_tiles() -> tuple[Array, ...]:
+        flat = by_class.ravel()
+        order, count = jnp.argsort(-flat), (flat > -jnp.inf).sum()
+        kept, valid = _by_wide_tiles(order, count, overlapping, max_detections)
+        return kept % len(boxes), kept // len(boxes), jnp.where(valid, flat[kept], 0), valid
+
+    by_class = candidates(scores).T
+    capped = 0 < (max_per_class or 0) < max_detections and not class_agnostic
+    plain = window is None and not soft_sigma and not capped and scores.size <= _MAX_SORTED
+    index, labels, best, valid = platforms.choose(one_by_one, by_tiles) if plain else one_by_one()
+    found = boxes_of(index, labels)
     found = found if window is None else clip(found, window)
     labels = best_class[index] if class_agnostic else labels
     return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdet import ops
+from jaxdet.ops import platforms, suppression
 from tests.references import proto, tfod_cases, xyxy
 from tests.samples import plain_iou, random_boxes
 
 THRESHOLDS = st.sampled_from([0.0, 0.1, 0.25, 0.3, 0.45, 0.5, 0.6, 0.75, 0.9, 1.0])
+same = functools.partial(np.testing.assert_array_equal, strict=True)
 
 
 def greedy(boxes, scores, threshold, eligible):
@@ -86,6 +88,44 @@ def test_multiclass_nms_equals_greedy_in_each_class(seed, threshold, max_per_cla
         ]
         found = results.take(i).take(results.valid[i])
         assert list(zip(found.scores, found.labels, found.boxes.tolist(), strict=True)) == expected
+
+
+def in_both_forms(monkeypatch, function, *batches):
+    """The CPU's form on a CPU, and the GPU's on the device at hand."""
+    monkeypatch.setattr(suppression, "_WIDE_TILE", 64)
+    with jax.default_device("cpu"):
+        plain = jax.jit(jax.vmap(function))(*batches)
+    monkeypatch.setattr(platforms, "choose", lambda cpu, other: other())
+    return plain, jax.jit(jax.vmap(function))(*batches)
+
+
+def test_both_forms_of_nms_agree(monkeypatch):
+    rng = np.random.default_rng(0)
+    boxes, scores = random_boxes(rng, 900).reshape(3, 300, 4), rng.integers(0, 50, (3, 300))
+    suppress = functools.partial(ops.nms.__wrapped__, max_output=150)  # `jit` would keep one form.
+    jax.tree.map(same, *in_both_forms(monkeypatch, suppress, boxes, scores))
+
+
+@pytest.mark.parametrize(
+    ("own_boxes", "settings"),
+    [
+        (False, dict(max_detections=20, max_per_class=20)),
+        (False, dict(max_detections=700, iou_threshold=0.1, score_threshold=-1)),
+        (False, dict(distance_power=0.6, iou_threshold=0.3)),
+        (True, dict(score_threshold=0.25, iou_threshold=0.25)),
+        (True, dict(class_agnostic=True, max_per_class=3)),
+        (True, dict(window=np.array([0, 0, 30, 30]), max_per_class=9)),
+    ],
+)
+def test_both_forms_of_multiclass_nms_agree(own_boxes, settings, monkeypatch):
+    rng = np.random.default_rng(0)
+    boxes = random_boxes(rng, 3 * 150 * 4, extent=40).reshape(3, 150, 4, 4)
+    scores = rng.integers(-8, 64, (3, 150, 4)) / 64 * np.array([1, 0.27, 0])[:, None, None]
+    scores[:, :2, 0] = np.nan
+    suppress = functools.partial(ops.multiclass_nms, **settings)
+    cpu, gpu = in_both_forms(monkeypatch, suppress, boxes if own_boxes else boxes[:, :, 0], scores)
+    assert cpu.valid[0].sum() > 15
+    jax.tree.map(same, cpu, gpu)
 
 
 @tfod_cases("nms")

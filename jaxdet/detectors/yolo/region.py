@@ -16,6 +16,7 @@ from jaxdet.errors import UserError
 from jaxdet.ops.anchors import shape_ious
 from jaxdet.ops.boxes import centers_and_sizes
 from jaxdet.ops.matching import best_pairs
+from jaxdet.ops.platforms import put
 from jaxdet.parts import Fraction, Natural, NonNegative
 from jaxdet.structs import Instances
 
@@ -105,12 +106,12 @@ class Region(Head):
         prior = _PRIOR_SCALE * now.share_before(_PRIOR_IMAGES)
         to_box = prior * (np.array([0.5, 0.5, 0, 0]) - codes)
         own = self.coord_scale * grid.box_deltas(slots, codes[slots], wanted)
-        to_box = to_box.at[kept].set(own, mode="drop")
+        to_box = put(to_box, kept, own)
         spared = best_pairs(wanted, boxes, real).of_anchor > self.thresh
         spared |= common.excused(boxes, truth, self.thresh)
         own = self.object_scale * ((fit if self.rescore else 1) - objectness[slots])
         to_object = jnp.where(spared, 0, -self.noobject_scale * objectness)
-        to_object = to_object.at[kept].set(own, mode="drop")
+        to_object = put(to_object, kept, own)
 
         taught = real
         if self.tree:
@@ -120,7 +121,7 @@ class Region(Head):
             surest = (objectness[:, None] * tree.absolute(chances)[:, nodes]).argmax(0)
             slots, taught = jnp.where(named, surest, slots), real | named
             others = -self.noobject_scale * objectness
-            others = others.at[jnp.where(named, slots, len(boxes))].set(0, mode="drop")
+            others = put(others, jnp.where(named, slots, len(boxes)), 0)
             to_object = jnp.where(named.any(), others, to_object)
             to_box = jnp.where(named.any(), 0, to_box)
         teach = tree.deltas if self.softmax or self.tree else common.multi_label_deltas
