@@ -2,7 +2,7 @@
 
 XLA's own depthwise convolution, kernel gradient and pooling gradient are many times slower on a CPU
 than the same sums written as slices and matrix products. Those forms live here and nowhere else.
-Every other platform gets the plain operation.
+Other platforms get the plain operation, but for two forms that suit an NVIDIA GPU too.
 """
 
 import functools
@@ -280,6 +280,6 @@ def cpu_conv(x: Image, kernel: Array, window: Window) -> Callable[..., Image] | 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
 def by_platform(cpu: Callable, plain: Callable, setting: Hashable, *arrays: Array) -> Any:
-    return lax.platform_dependent(
-        *arrays, cpu=lambda *a: cpu(*a, setting), default=lambda *a: plain(*a, setting)
-    )
+    platforms = ["cpu", "cuda"] if cpu in (_depthwise_conv, two_pass_normalize) else ["cpu"]
+    tuned = dict.fromkeys(platforms, lambda *a: cpu(*a, setting))
+    return lax.platform_dependent(*arrays, **tuned, default=lambda *a: plain(*a, setting))

@@ -45,7 +45,7 @@ class Style:
     norm_stored: bool = False  # True: training uses stored statistics, yet scale and bias learn.
     # Above 0, stored statistics divide by the variance's root plus this, as in pjreddie's Darknet.
     norm_outer_epsilon: NonNegative = 0.0
-    tuned: bool = True  # False: plain XLA operations on a CPU too.
+    tuned: bool = True  # False: plain XLA operations on every platform.
     remat: bool = False  # True: the backward pass recomputes each stage of the backbone.
 
     def inverse_deviation(self, variance: Tensor) -> Tensor:

@@ -81,14 +81,22 @@ def test_tuned_pooling_equals_plain_with_ties(window):
 
 @pytest.mark.parametrize(
     ("platform", "tuned", "plain"),
-    [("cpu", True, False), ("cpu", False, True), ("cuda", True, True)],
+    [("cpu", True, False), ("cpu", False, True), ("cuda", True, False), ("tpu", True, True)],
 )
-def test_only_a_cpu_gets_the_tuned_form(platform, tuned, plain):
+def test_which_platforms_get_the_tuned_depthwise_form(platform, tuned, plain):
     conv = jax.jit(lambda x, kernel: layers.conv(x, kernel, Window(3), Style(tuned=tuned)))
     lowered = conv.trace(np.ones((1, 8, 8, 4)), np.ones((3, 3, 1, 4))).lower(
         lowering_platforms=(platform,)
     )
     assert ("stablehlo.convolution" in lowered.as_text()) == plain
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_only_a_cpu_gets_the_tuned_dense_form(platform):
+    conv = jax.jit(lambda x, kernel: layers.conv(x, kernel, Window(1), Style()))
+    traced = conv.trace(np.ones((1, 8, 8, 4)), np.ones((1, 1, 4, 4)))
+    lowered = traced.lower(lowering_platforms=(platform,))
+    assert ("stablehlo.convolution" in lowered.as_text()) == (platform != "cpu")
 
 
 @pytest.mark.parametrize("tuned", [True, False])
