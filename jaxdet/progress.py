@@ -1,6 +1,7 @@
 """Progress on standard error: a bar in a terminal or a notebook, plain lines in a pipe."""
 
 import datetime
+import importlib.util
 import sys
 import time
 from typing import Self
@@ -14,7 +15,9 @@ class Progress:
 
     def __init__(self, start: int, steps: int, batch_size: int = 1, unit: str = "step") -> None:
         self._steps, self._batch_size, self._unit = steps, batch_size, unit
-        console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)
+        # A bar in a notebook is a widget. Without those, it gets a pipe's lines.
+        jupyter = None if importlib.util.find_spec("ipywidgets") else False
+        console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=jupyter)
         self._live = sys.stderr.isatty() or console.is_jupyter
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from tensorboardX import SummaryWriter
 
 from jaxdet.training.workdir import Workdir, replace_file
 
@@ -30,11 +30,13 @@ class Journal:
 
     def __init__(self, workdir: Workdir, start: int) -> None:
         self._workdir, self._start = workdir, start
-        self._writers: dict[str, SummaryWriter] = {}
+        self._writers: dict[str, Any] = {}
         kept = [row for row in read_rows(workdir) if row["step"] <= start]
         replace_file(workdir.metrics, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def _writer(self, split: str) -> SummaryWriter:
+    def _writer(self, split: str) -> Any:
+        from tensorboardX import SummaryWriter  # It imports PyTorch, where that is installed.
+
         if split not in self._writers:
             folder = str(self._workdir.tensorboard / split)
             self._writers[split] = SummaryWriter(folder, purge_step=self._start + 1)

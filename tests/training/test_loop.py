@@ -120,7 +120,11 @@ def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, tmp_path
 def test_init_checkpoint_starts_at_step_zero(blocks, tmp_path):
     first = jaxdet.train(tiny_ssd(blocks), tmp_path / "a")
     frozen = tiny_ssd(
-        blocks, init__checkpoint=str(tmp_path / "a"), optimizer__learning_rate=0, seed=1
+        blocks,
+        init__checkpoint=str(tmp_path / "a"),
+        optimizer__learning_rate=0,
+        seed=1,
+        train__ema=0,
     )
     jax.tree.map(
         np.testing.assert_array_equal,
