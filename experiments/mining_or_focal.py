@@ -21,4 +21,6 @@ def sweep() -> list[dict]:
         focal={"model.class_loss": dict(name="focal", alpha=0.25, gamma=2.0)},
         neither={"model.class_loss": "sigmoid"},
     )
-    return sweeps.product(losses, {"seed": range(3)})
+    # The focal loss is several times smaller than the others, which alone gives boxes more weight.
+    balances = [{}, {"model.box_weight": 8}]
+    return sweeps.product(losses, balances, {"seed": range(3)})
