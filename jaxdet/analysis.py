@@ -82,6 +82,8 @@ class Analysis:
         if config.model.get("proposals_only"):  # They have no class.
             dataset = dataset.with_classes([AGNOSTIC], dict.fromkeys(dataset.class_names, AGNOSTIC))
         threshold = config.eval.threshold if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise UserError(f"The threshold is {threshold}. Give a score from 0 to 1.")
         return cls(dataset, found, threshold, config.eval.max_detections)
 
     def __repr__(self) -> str:
@@ -116,10 +118,8 @@ class Analysis:
 
     def confusion(self, most: int = 100) -> pd.DataFrame:
         """Labels down and detections across. Of many classes, the `most` with the most mistakes."""
-        counts, trouble = (
-            thresholds.confusion(self._verdicts, self.threshold),
-            collections.Counter[int](),
-        )
+        counts = thresholds.confusion(self._verdicts, self.threshold)
+        trouble = collections.Counter[int]()
         for (true, found), count in counts.items():
             trouble.update(dict.fromkeys((true, found), count * (true != found)))
         del trouble[thresholds.NOTHING]

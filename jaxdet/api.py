@@ -15,7 +15,7 @@ from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
 from jaxdet.data import tiles
 from jaxdet.errors import UserError
-from jaxdet.inference import Model, abstract_variables, check_scales
+from jaxdet.inference import Model, abstract_variables, check_scales, checked_image
 from jaxdet.interop import foreign, portable
 from jaxdet.interop.darknet.cfg import read_config
 from jaxdet.interop.portable import bundle
@@ -209,19 +209,17 @@ def export(
         images: Those to compare on. By default a few of the run's validation images or, where
             those are not at hand, generated ones.
     """
-    path = Path(path).expanduser()
-    path = path / f"model.{format}" if path.is_dir() or not path.suffix else path
-    if format == "safetensors" and path.suffix.lower() != ".safetensors":
-        raise UserError(f"--output: {path} must end in .safetensors, by which it is known.")
-    output, names = Output(path.parent), [path.name + s for s in portable.suffixes(format)]
+    paths = portable.destinations(format, Path(path).expanduser())
+    output, names = Output(paths[0].parent), [path.name for path in paths]
     output.check(names, [])
+    images = sample_images(model) if images is None else [*map(checked_image, images)]
     settings = model.config.eval
     if format != "safetensors" and (
         tiles.Tiling.of(model.config).size or settings.flip or settings.scales
     ):
         log.warning("The export sees one view of one image: tiles and averaging are left to you.")
     with jax.default_matmul_precision("highest"):  # A GPU would round more than an export differs.
-        files, agreement = portable.checked_files(model, format, images or sample_images(model))
+        files, agreement = portable.checked_files(model, format, images)
     for name, content in zip(names, files, strict=True):
         output.write(name, content)
-    return Export([path.with_name(name) for name in names], agreement)
+    return Export(paths, agreement)

@@ -26,6 +26,11 @@ def hushed() -> Iterator[None]:
         log.setLevel(level)
 
 
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8. They become escapes."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def first_few(names: Sequence[str], limit: int = 5) -> str:
     """`a, b, c and 7 more`."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""

@@ -119,6 +119,7 @@ class Model:
         variables: A plain pytree, with `params` and `batch_stats`.
         step: The training step that they are from.
         class_names: What the labels stand for.
+        class_ids: Their ids in the training data, or numbers from 1.
         protocols: Those that `evaluate` scores by.
         detector: The four pure functions.
     """
@@ -130,6 +131,8 @@ class Model:
         self.detector = detectors.build(copy.deepcopy(config), len(self.class_names))
         if config.model.get("proposals_only"):
             self.class_names = ("object",)
+        ids, count = config.data.class_ids, len(self.class_names)
+        self.class_ids = ids if len(ids) == count else tuple(range(1, 1 + count))
         self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
         self._prepare = getattr(detectors.find(config.model.name), "prepare", None)
         self._prepared: tuple[list[Tensor], Variables] = [], {}

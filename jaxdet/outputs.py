@@ -1,5 +1,6 @@
 """A folder of results that never replaces a user's own file."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -13,23 +14,33 @@ class Output:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"--output: {folder} is a file. Give a folder.")
         self._folder, self._ledger = folder, folder / ".written"
-        names = self._ledger.read_bytes().split(b"\0")[:-1] if self._ledger.exists() else []
-        self.written = {(folder / os.fsdecode(name)).resolve() for name in names}
+        entries = self._ledger.read_bytes().split(b"\0")[:-1] if self._ledger.exists() else []
+        # An entry is a name or, for a file that people may edit, `NAME//DIGEST`. The last counts.
+        parts = (os.fsdecode(entry).partition("//") for entry in entries)
+        self.written = {(folder / name).resolve(): digest for name, _, digest in parts}
 
     def check(self, names: list[str], inputs: list[Path]) -> None:
         read = {path.resolve() for path in inputs}
-        for path in (self._folder / name for name in names):
-            if path.exists() and (path.resolve() in read or path.resolve() not in self.written):
+        for path in filter(Path.exists, (self._folder / name for name in names)):
+            digest = self.written.get(path.resolve())
+            if digest is None or path.resolve() in read:
                 raise UserError(f"--output: a result would replace {path}. Choose another folder.")
+            if digest and digest != _digest(path.read_bytes()):
+                raise UserError(f"--output: {path} has been edited. Choose another folder.")
 
-    def claim(self, name: str) -> Path:
+    def claim(self, name: str, digest: str = "") -> Path:
         """Where to write it."""
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.resolve() not in self.written:
+        if self.written.get(path.resolve()) != digest:
             with self._ledger.open("ab") as ledger:
-                ledger.write(os.fsencode(name) + b"\0")
+                ledger.write(os.fsencode(f"{name}//{digest}" if digest else name) + b"\0")
         return path
 
-    def write(self, name: str, content: bytes) -> None:
-        self.claim(name).write_bytes(content)
+    def write(self, name: str, content: bytes, *, editable: bool = False) -> None:
+        """Once one that is `editable` has been edited, it is the user's own."""
+        self.claim(name, _digest(content) if editable else "").write_bytes(content)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

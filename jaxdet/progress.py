@@ -17,7 +17,9 @@ class Progress:
         self._steps, self._batch_size, self._unit = steps, batch_size, unit
         # A bar in a notebook is a widget. Without those, it gets a pipe's lines.
         jupyter = None if importlib.util.find_spec("ipywidgets") else False
-        console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=jupyter)
+        console = rich.console.Console(
+            stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=jupyter
+        )
         self._live = sys.stderr.isatty() or console.is_jupyter
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import cv2
 import numpy as np
@@ -11,6 +12,7 @@ from jaxdet import Instances, fusion
 from jaxdet.data import tiles
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import crop
+from jaxdet.progress import Progress
 from jaxdet.stitching import stitch
 from tests.references import GOLDEN
 from tests.samples import contents, plain_iou, run, write
@@ -56,6 +58,50 @@ def test_videos_among_images_and_unreadable_files(blocks, tmp_path):
     assert contents(source) == before
 
 
+def test_a_damaged_frame_is_passed_over_and_sigterm_keeps_the_results(
+    blocks, tmp_path, monkeypatch
+):
+    write_video(path := tmp_path / "a.avi", [jaxdet.open_dataset(blocks)[0].image] * 20)
+    frames = path.read_bytes().split(b"\xff\xd8")
+    frames[4] = bytes(len(frames[4]))
+    path.write_bytes(b"\xff\xd8".join(frames))
+    status, out, said = predict(path, tmp_path / "whole")
+    assert (status, "19 frame(s)" in out, "left out: 1" in said) == (0, True, True)
+    monkeypatch.setattr(Progress, "update", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    assert predict(path, tmp_path / "cut")[0] == 130
+    rows = json.loads((tmp_path / "cut/detections.json").read_text())
+    assert {row["frame"] for row in rows} == set(range(9)) - {3}
+    assert cv2.VideoCapture(str(tmp_path / "cut/a.avi")).get(cv2.CAP_PROP_FRAME_COUNT) == 8
+
+
+def test_results_are_never_taken_for_those_of_other_images_or_classes(blocks, tmp_path):
+    data, found = f"--config.data.path={blocks}", tmp_path / "found.json"
+    assert run("eval", f"--workdir={TRAINED}", data, "--split=val", f"--results={found}")[0] == 0
+    scoring = "eval", f"--detections={found}", data, f"--json={tmp_path}/a.json"
+    assert "has no image" in run(*scoring, "--split=train")[2]
+    assert run(*scoring, "--config.data.classes=red")[0] == 0
+    assert json.loads((tmp_path / "a.json").read_text())["AP50"] > 0.9
+    found.write_text(found.read_text().replace("category_name", "note"))
+    assert "category_name" in run(*scoring, "--config.data.classes=red")[2]
+    for theirs in '{"format_version": 1}', "red\nblue\n":
+        write(tmp_path / "a.json", theirs)
+        assert "not what eval writes" in run(*scoring)[2]
+
+
+@pytest.mark.parametrize(
+    ("stems", "is_clear"),
+    [(range(1, 13), False), (range(1, 9), True), (("000100", "000007"), True)],
+)
+def test_numbered_files_are_not_confused_with_their_places(stems, is_clear, tmp_path):
+    for stem in stems:
+        write(tmp_path / f"val/{stem}.png", np.full((20, 200, 3), int(stem), np.uint8))
+        write(tmp_path / f"val/{stem}.txt", f"0 {(int(stem) + 2) / 200} 0.5 0.02 1\n")
+    rows = [dict(image_id=int(s), category_id=1, bbox=[int(s), 0, 4, 20], score=1) for s in stems]
+    found = write(tmp_path / "found.json", json.dumps(rows))
+    _, out, said = run("eval", f"--detections={found}", f"--config.data.path={tmp_path}/val")
+    assert ("precision   1.000" in out, "`file_name`" in said) == (is_clear, not is_clear)
+
+
 def test_coco_and_yolo_results_are_read_back(blocks, tmp_path):
     formats = "--format=coco", "--format=yolo,json", "--no_draw"
     for name in (blocks / "ImageSets/Main/val.txt").read_text().split():
@@ -79,6 +125,9 @@ def test_no_label_file_replaces_another(tmp_path):
     assert predict(tmp_path / "in", tmp_path / "out", "--format=yolo")[0] == 0
     names = {path.name for path in tmp_path.glob("out/labels/*")}
     assert names == {"7.txt", "7.png.txt", "classes.txt", "classes.png.txt"}
+    assert predict(tmp_path / "in", tmp_path / "out", "--format=yolo", "--threshold=0")[0] == 0
+    write(tmp_path / "out/labels/7.txt", "0 0.5 0.5 0.2 0.2\n")
+    assert "has been edited" in predict(tmp_path / "in", tmp_path / "out", "--format=yolo")[2]
     assert "no 'voc'" in predict(tmp_path / "in", tmp_path / "out", "--format=voc")[2]
 
 
@@ -116,10 +165,8 @@ def test_averaging_and_tiles_give_the_same_in_eval_and_predict(blocks):
 def test_objects_larger_than_a_tile_come_back_whole(seed):
     rng = np.random.default_rng(seed)
     corners = 200 * np.mgrid[:3, :2].reshape(2, -1).T + rng.uniform(5, 30, (6, 2))
-    boxes, masks = (
-        np.hstack([corners, corners + rng.uniform(40, 160, (6, 2))]),
-        np.full((6, 28, 28), 255, np.float32),
-    )
+    boxes = np.hstack([corners, corners + rng.uniform(40, 160, (6, 2))])
+    masks = np.full((6, 28, 28), 255, np.float32)
     example = Example(
         "", np.zeros((400, 600, 3), np.uint8), Instances.of(boxes, [0] * 6, masks=masks)
     )

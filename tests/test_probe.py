@@ -42,10 +42,8 @@ def test_the_summary_counts_as_by_hand_and_as_xla_does(model):
 
 
 def test_activations_are_those_of_the_named_modules(model, example):
-    found, stem = (
-        probe.activations(model, example, "backbone/stem*", "head"),
-        model.variables["params"]["backbone"]["stem"],
-    )
+    found = probe.activations(model, example, "backbone/stem*", "head")
+    stem = model.variables["params"]["backbone"]["stem"]
     assert [*found] == [
         "backbone/stem/conv",
         "backbone/stem/norm",
@@ -105,7 +103,7 @@ def test_trees_and_tables(model):
 
 def test_pictures(model, example, blocks, tmp_path):
     plain = cv2.resize(example.image, (480, 360))
-    for picture in example, probe.detections(model, example.image):
+    for picture in example, probe.show(example), probe.detections(model, example.image):
         assert 0.01 < (decoded(picture) != plain).any(-1).mean() < 0.3
     pictures = [
         probe.show(jaxdet.open_dataset(blocks), count=5),

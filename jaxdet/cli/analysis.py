@@ -35,7 +35,10 @@ def print_errors(analysis: Analysis) -> dict[str, float]:
         ),
     }
     for title, frame in tables.items():
-        print_frame(frame.drop(columns="threshold", errors="ignore"), title)
+        # The title has the threshold. The columns of a confusion have a name, and are classes.
+        print_frame(
+            frame if frame.columns.name else frame.drop(columns="threshold", errors="ignore"), title
+        )
     best = classes.dropna(subset="best threshold")
     return (
         _flat(analysis.intervals[["low", "high"]], "interval")

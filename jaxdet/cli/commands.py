@@ -2,9 +2,12 @@
 
 import json
 import logging
+import os
+import signal
 from argparse import Namespace
 from pathlib import Path
 
+import cv2
 from ml_collections import ConfigDict
 
 from jaxdet import api
@@ -68,7 +71,13 @@ def predict(flags: Namespace) -> None:
     if 0 < threshold < (least := model.config.model.get("nms", {}).get("score_threshold", 0)):
         log.warning("NMS drops scores up to %g. Lower model.nms.score_threshold too.", least)
     source = Path(flags.input).expanduser()
-    totals = predict_files(model, source, output, threshold, formats, drawn=not flags.no_draw)
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Quiet: a fault gets our own message.
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Keep what has been found.
+    try:
+        totals = predict_files(model, source, output, threshold, formats, drawn=not flags.no_draw)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     listing = output / results.RESULTS
     if is_classifier(model.config.model):
         for row in json.loads(listing.read_bytes()):

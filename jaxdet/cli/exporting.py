@@ -9,6 +9,7 @@ from jaxdet.cli.models import load_model
 from jaxdet.data.converting import check_destination
 from jaxdet.errors import UserError
 from jaxdet.interop.darknet.export import darknet_files
+from jaxdet.interop.portable import destinations
 from jaxdet.outputs import Output
 from jaxdet.training import checkpoints, start
 from jaxdet.training.workdir import Workdir
@@ -27,8 +28,8 @@ def export(flags: Namespace) -> None:
 
 
 def _as_portable(flags: Namespace, path: Path) -> list[Path]:
-    if path.resolve() in [Path(given).expanduser().resolve() for given in flags.weights or ()]:
-        raise UserError(f"--output: a result would replace {path}. Choose another name.")
+    [path, *_] = destinations(flags.format, path)
+    Output(path.parent).check([path.name], [Path(x).expanduser() for x in flags.weights or ()])
     files, agreement = api.export(load_model(flags), flags.format, path)
     log.info("The export has been run: %s.", agreement)
     return files

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from jaxdet.cli.tables import print_model_scores, print_scores
 from jaxdet.config import complete
 from jaxdet.conventions import detection_limit
 from jaxdet.data.dataset import Dataset
+from jaxdet.data.files import opening
 from jaxdet.data.formats import coco_json
 from jaxdet.data.results import read_results
 from jaxdet.data.splits import SAMPLE, Splits
@@ -29,6 +31,12 @@ from jaxdet.training.scoring import await_checkpoint, follow
 from jaxdet.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
+
+# How a file starts that each flag may replace. An empty one will do.
+_EARLIER = {
+    "json": re.compile(r'\s*(\Z|{\s*(}|"[^"]*A[PR]\w*":))'),
+    "results": re.compile(r'\s*(\Z|\[\s*(]|{.*"score"))', re.DOTALL),
+}
 
 
 def evaluate(flags: Namespace) -> None:
@@ -85,28 +93,18 @@ def _score_model(flags: Namespace, results_file: Path | None) -> dict[str, float
 
 def _score_file(flags: Namespace) -> dict[str, float]:
     """It needs the dataset's labels, and not its images."""
-    if flags.results or flags.valid or flags.names or flags.checkpoint != "best":
-        raise UserError("--detections takes no --results, --valid, --names or --checkpoint.")
+    for name in ("results", "valid", "names", "tile", "flip", "scales", "checkpoint"):
+        if getattr(flags, name) not in (None, "best"):
+            raise UserError(f"--{name} is for a model, and --detections scores a file.")
     config = api.load_config(flags.config or ConfigDict(), flags.overrides)
-    splits, settings, path = (
-        Splits(config, "labels"),
-        config.eval,
-        Path(flags.detections).expanduser(),
-    )
-    split = flags.split or eval_data.default_split(splits, config.data, is_other=True)
-    dataset, title = splits.split(split), f"The split '{split}'"
-    dataset = dataset.for_scoring(dataset.class_names, title)
-    found, masks = read_results(
-        path, dataset, not (config.data.classes or config.data.ignore_classes)
-    )
-    names, limit = (
-        dataset.class_names,
-        settings.max_detections or detection_limit(dataset.most_objects()),
-    )
-    truths, outlined = (
-        [dataset.truth(index) for index in range(len(dataset))],
-        MaskScores(names, limit),
-    )
+    data, settings, path = config.data, config.eval, Path(flags.detections).expanduser()
+    splits = Splits(config, "labels")
+    split = flags.split or eval_data.default_split(splits, data, is_other=True)
+    dataset = splits.for_scoring(split, splits.split(split).class_names)
+    found, masks = read_results(path, dataset, bool(data.classes or data.ignore_classes))
+    names, truths = dataset.class_names, [dataset.truth(index) for index in range(len(dataset))]
+    limit = settings.max_detections or detection_limit(dataset.most_objects())
+    outlined = MaskScores(names, limit)
     for index, rles in enumerate(masks if masks and dataset.has_masks else ()):
         outlined.add(index, *dataset.outlined_truth(index), found[index], rles)
     scores = evaluation.score(truths, found, names, settings.protocols, settings.voc_iou, limit)
@@ -190,4 +188,6 @@ def _result_file(flags: Namespace, name: str) -> Path | None:
         )
     if file.is_file() and coco_json.resembles(file):
         raise UserError(f"--{name}: {file} holds a dataset's annotations. Name another file.")
+    if file.is_file() and not _EARLIER[name].match(opening(file)):
+        raise UserError(f"--{name}: {file} is not what eval writes there. Name another file.")
     return file

@@ -64,10 +64,10 @@ def print_scores(
     console, settings, limit = plain_console(), config.eval, coco.limit_of(scores)
     protocols = protocols_of(config)
 
-    def table(headings: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
+    def table(headings: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]]) -> None:
         cells = (
             [label, *(f"{scores[key]:.3f}" if key in scores else "-" for key in keys)]
-            for label, keys in rows.items()
+            for label, keys in rows
         )
         print_table(console, ["", *headings], cells)
 
@@ -85,11 +85,11 @@ def print_scores(
         columns += ["mask/AP", "mask/AP50"]
     if kinds:
         for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
-            table(keys, {kind + label: [p + key for key in keys] for kind, p in kinds.items()})
+            table(keys, [(kind + label, [p + key for key in keys]) for kind, p in kinds.items()])
     if "proposals" in protocols:
         counts = [str(count) for count in coco.PROPOSAL_COUNTS]
         rows = {"AR": "AR", "R50": "R50@"}.items()
-        table(counts, {row: [f"proposals/{key}{n}" for n in counts] for row, key in rows})
+        table(counts, [(row, [f"proposals/{key}{n}" for n in counts]) for row, key in rows])
     if columns:
-        per_class = {name: [f"{column}/{name}" for column in columns] for name in class_names}
-        table(columns, per_class | {"(all)": columns})
+        per_class = [(name, [f"{column}/{name}" for column in columns]) for name in class_names]
+        table(columns, [*per_class, ("(all)", columns)])

@@ -1,6 +1,7 @@
 """Reading a COCO results file: the detections of any system, on a dataset's images."""
 
 import collections
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple
@@ -9,6 +10,7 @@ import hotcoco
 import msgspec
 import numpy as np
 
+from jaxdet.conventions import respelt
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.files import read_text
 from jaxdet.data.formats.coco_json import as_id, explained
@@ -17,8 +19,10 @@ from jaxdet.data.masks import Rle, as_rle
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.writers.coco import category_ids
 from jaxdet.data.writers.exported import image_ids
-from jaxdet.errors import UserError, first_few
+from jaxdet.errors import UserError, first_few, printable
 from jaxdet.structs import Instances
+
+log = logging.getLogger(__name__)
 
 _Number = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
@@ -30,6 +34,7 @@ class _Row(msgspec.Struct, gc=False):
     bbox: tuple[_Number, _Number, _Number, _Number] | None = None
     segmentation: Any = None
     file_name: str | None = None
+    category_name: str | None = None
 
 
 class Results(NamedTuple):
@@ -55,17 +60,57 @@ def _look_up(path: Path, key: str, wanted: Sequence[str], places: Mapping[str, i
 
 def _images(path: Path, rows: Sequence[_Row], dataset: Dataset) -> list[int]:
     """By their files, if every row names one; else by id, or by the stem that stands for one."""
-    names = [PurePosixPath(record.name) for record in dataset.records]
+    names = [PurePosixPath(printable(r.name)) for r in dataset.records]
+    ids = [*map(str, image_ids(dataset))]
+    wanted = [str(as_id(row.image_id)) for row in rows]
     if all(row.file_name for row in rows):
         places = _unique([name.name for name in names]) | _unique([*map(str, names)])
-        files = [str(row.file_name).replace("\\", "/") for row in rows]
-        return _look_up(
-            path, "image", [f if f in places else f.rpartition("/")[2] for f in files], places
+        places |= _unique([f"{name} ({id})" for name, id in zip(names, ids, strict=True)])
+        files = (str(row.file_name).replace("\\", "/") for row in rows)
+        keys = (
+            (f"{f} ({id})", f, f.rpartition("/")[2]) for f, id in zip(files, wanted, strict=True)
         )
-    ids, wanted = _unique([*map(str, image_ids(dataset))]), [str(as_id(r.image_id)) for r in rows]
-    stems = _unique([name.stem for name in names])
-    is_by_stem = not ids.keys() >= {*wanted} and stems.keys() >= {*wanted}
-    return _look_up(path, "image_id", wanted, stems if is_by_stem else ids)
+        known = [next((key for key in own if key in places), own[1]) for own in keys]
+        return _look_up(path, "image", known, places)
+    stems = [name.stem for name in names]
+    by_id, by_stem = _unique(ids), _unique([s.lstrip("0") or s[:1] for s in stems]) | _unique(stems)
+    if not by_stem.keys() >= {*wanted}:
+        return _look_up(path, "image_id", wanted, by_id)
+    if not by_id.keys() >= {*wanted}:
+        return _look_up(path, "image_id", wanted, by_stem)
+    if any(r.id is None for r in dataset.records) and any(by_id[k] != by_stem[k] for k in wanted):
+        raise UserError(
+            f"{path}: the dataset has no ids, and each image_id could be a file's name or its "
+            "place in the split.\nGive every row a `file_name`."
+        )
+    return _look_up(path, "image_id", wanted, by_id)
+
+
+def _labels(
+    path: Path, rows: Sequence[_Row], dataset: Dataset, is_selection: bool
+) -> list[int | None]:
+    """By their names, if every row has one; else by id. None: a class that is not scored."""
+    if all(row.category_name for row in rows):
+        places = {name: label for label, name in enumerate(dataset.class_names)}
+        named = {str(row.category_name) for row in rows}
+        places |= {name: places[own] for name, own in respelt(named, places).items()}
+        if unknown := sorted(named - places.keys()):
+            log.warning("Classes that the dataset lacks, left unscored: %s", first_few(unknown))
+        return [places.get(str(row.category_name)) for row in rows]
+    if is_selection and not dataset.class_ids:
+        raise UserError(
+            f"{path}: the dataset has no ids, so a category_id could count all its classes or the "
+            "chosen ones.\nGive every row a `category_name`, or score all the classes."
+        )
+    places = {str(id): label for label, id in enumerate(category_ids(dataset)) if id is not None}
+    wanted = [str(as_id(row.category_id)) for row in rows]
+    return [
+        *(
+            map(places.get, wanted)
+            if is_selection
+            else _look_up(path, "category_id", wanted, places)
+        )
+    ]
 
 
 def _mask(path: Path, number: int, row: _Row, size: tuple[int, int]) -> Rle:
@@ -77,23 +122,19 @@ def _mask(path: Path, number: int, row: _Row, size: tuple[int, int]) -> Rle:
     return hotcoco.mask.frPyObjects(rle, *size) if isinstance(rle["counts"], list) else rle
 
 
-def read_results(path: Path, dataset: Dataset, has_every_class: bool = True) -> Results:
+def read_results(path: Path, dataset: Dataset, is_selection: bool = False) -> Results:
     """Ids are as `eval --results` writes them. A row with a mask needs no box.
 
-    Without `has_every_class`, rows of classes that the dataset lacks are left out, not refused.
+    `is_selection` says that the dataset has only some of its classes, so other ids are no fault.
     """
     data = read_text(path, ReadOptions()).encode()
     if data.lstrip().startswith(b"{"):
         raise UserError(f"{path} is not a results file, which is a list of detections.")
     with explained(path, data):
         rows = msgspec.json.decode(data, type=list[_Row], strict=False)
-    classes = {str(id): label for label, id in enumerate(category_ids(dataset)) if id is not None}
-    rows = [row for row in rows if has_every_class or str(as_id(row.category_id)) in classes]
-    labels = _look_up(path, "category_id", [str(as_id(row.category_id)) for row in rows], classes)
-    by_image, has_masks = (
-        [list[tuple]() for _ in dataset.records],
-        any(r.segmentation for r in rows),
-    )
+    labels = _labels(path, rows, dataset, is_selection)
+    by_image = [list[tuple]() for _ in dataset.records]
+    has_masks = any(r.segmentation for r in rows)
     for number, (row, image) in enumerate(zip(rows, _images(path, rows, dataset), strict=True)):
         mask: Any = _mask(path, number, row, dataset.records[image].size) if has_masks else None
         if not (row.bbox or row.segmentation):
@@ -101,7 +142,10 @@ def read_results(path: Path, dataset: Dataset, has_every_class: bool = True) -> 
         x, y, width, height = row.bbox or hotcoco.mask.toBbox(mask)
         if min(width, height) < 0:
             raise UserError(f"{path}, row {number}: its `bbox` is not x, y, width and height.")
-        by_image[image].append((row.score, labels[number], (x, y, x + width, y + height), mask))
+        if labels[number] is not None:
+            by_image[image].append((row.score, labels[number], (x, y, x + width, y + height), mask))
+    if 4 * (bare := sum(not own for own in by_image)) > len(dataset):
+        log.warning("%s has no detection in %d of the %d images.", path, bare, len(dataset))
     detections, masks = [], []
     for own in by_image:
         scores, own_labels, boxes, rles = zip(*own, strict=True) if own else [()] * 4

@@ -33,11 +33,9 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, config: ConfigDict) -> "Tiling":
         """Those of `eval.tile` have the shape of the network's input, so none is distorted."""
-        (height, width), side, overlap = (
-            config.data.size,
-            config.eval.tile,
-            config.eval.tile_overlap,
-        )
+        height, width = config.data.size
+        side = config.eval.tile
+        overlap = config.eval.tile_overlap
         if not side:
             return cls((side, side) if (side := tile_size(config.data)) else None, overlap)
         scale = 1 if side == "native" else side / max(height, width)

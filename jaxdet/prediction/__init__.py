@@ -72,6 +72,8 @@ def predict_files(
             progress.update(images + frames + reader.unreadable, line=is_due)
     if not images + frames:
         raise UserError(f"--input: no image or video at {source} could be read.")
+    if "coco" not in formats and (stale := folder / results.COCO).exists():
+        log.warning("%s is from an earlier prediction.", stale)
     if not is_tiled and largest > _SHRUNK * (side := max(canvases.extent(config.data))):
         log.warning(
             "An image of %d pixels was shrunk to %d. For small objects, try --tile.", largest, side

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Item(NamedTuple):
         return self.pixels.shape[0], self.pixels.shape[1]
 
 
-def find(source: Path, drawn: set[Path]) -> dict[str, Path]:
+def find(source: Path, drawn: Container[Path]) -> dict[str, Path]:
     """By the names that their results take. In a folder, what was `drawn` before is passed over."""
     if not source.exists():
         raise UserError(f"--input: {source} does not exist.")

@@ -16,7 +16,7 @@ from jaxdet.prediction.inputs import Item, Names
 from jaxdet.runtime import scratch_file
 from jaxdet.structs import Instances
 
-RESULTS = "detections.json"
+RESULTS, COCO = "detections.json", "coco.json"
 FORMATS = ("json", "coco", "yolo")
 
 
@@ -67,22 +67,19 @@ class _Coco(_Rows):
     """An image's id is the number that it is named by, if all are. Else ids count from 1."""
 
     def __init__(self, model: Model, inputs: Collection[str], output: Output) -> None:
-        super().__init__("coco.json", model, output)
+        super().__init__(COCO, model, output)
         stems = {name: PurePosixPath(name).stem for name in inputs}
         ids = {
             name: int(stem) for name, stem in stems.items() if is_image(name) and stem.isdecimal()
         }
         self._ids = ids if len({*ids.values()}) == len(inputs) else {}
-        own = model.config.data.class_ids
-        self._categories = (
-            own if len(own) == len(model.class_names) else range(1, 1 + len(model.class_names))
-        )
+        self._categories = [*zip(model.class_ids, model.class_names, strict=True)]
 
     def rows(self, item: Item, found: Instances, masks: list | None) -> Iterable[dict[str, Any]]:
-        rows = coco.result_rows(
-            self._ids.get(item.name, self._seen), found, self._categories, masks
+        image = self._ids.get(item.name, self._seen), item.name
+        return (
+            row | _frame(item) for row in coco.result_rows(image, found, self._categories, masks)
         )
-        return (row | {"file_name": item.name} | _frame(item) for row in rows)
 
 
 class _Yolo:
@@ -102,11 +99,14 @@ class _Yolo:
         if item.frame is not None:
             self._output.check([name := f"{name}/{item.frame:06}.txt"], [])
         corners = found.boxes.astype(float) / np.tile(item.size[::-1], 2)
-        self._output.write(name, yolo.label_text(found.labels, corners, digits=6).encode())
+        self._output.write(
+            name, yolo.label_text(found.labels, corners, digits=6).encode(), editable=True
+        )
 
     def close(self) -> None:
         if self._seen:
-            self._output.write(self.files[0], "".join(f"{n}\n" for n in self._class_names).encode())
+            text = "".join(f"{name}\n" for name in self._class_names)
+            self._output.write(self.files[0], text.encode(), editable=True)
 
 
 def writers(

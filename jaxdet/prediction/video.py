@@ -1,6 +1,7 @@
 """Reading and writing video, by the FFmpeg in OpenCV."""
 
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WRITTEN = (".mp4", ".mov", ".mkv", ".avi")  # These hold MPEG-4, which every OpenCV can encode.
-SUFFIXES = (*_WRITTEN, ".m4v", ".webm", ".mpg", ".mpeg", ".wmv", ".mts")
+SUFFIXES = (*_WRITTEN, ".m4v", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".ts", ".flv")
+_GAP = 250  # Frames.
 
 
 def is_video(name: str) -> bool:
@@ -60,18 +62,21 @@ def frames(path: Path) -> Iterator[tuple[np.ndarray, int, float]]:
     """Each as it is displayed, in RGB, with its number and the frame rate."""
     with _opened(path) as capture:
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        rate, stated, count = (
-            capture.get(cv2.CAP_PROP_FPS),
-            capture.get(cv2.CAP_PROP_FRAME_COUNT),
-            0,
-        )
-        while (frame := capture.read()[1]) is not None:
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), count, rate if 0 < rate < math.inf else 25
-            count += 1
+        rate, stated = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        rate, count, end = rate if 0 < rate < math.inf else 25, 0, 0
+        # A damaged frame reads as the end does, so only many in a row are taken for that.
+        for number in itertools.count():
+            if (frame := capture.read()[1]) is not None:
+                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), number, rate
+                count, end = count + 1, number + 1
+            elif number > end + _GAP:
+                break
     if not count:
         raise UnreadableImageError(ImageFile(path), "it is damaged, or is not a video")
-    if count < 0.95 * stated - 1:  # Some containers only estimate it.
-        log.warning("%s ends after %d of its %d frames. Is it cut short?", path, count, stated)
+    if count < end:
+        log.warning("%s: damaged frames, left out: %d", path, end - count)
+    if end < 0.95 * stated - 1:  # Some containers only estimate it.
+        log.warning("%s ends after %d of its %d frames. Is it cut short?", path, end, stated)
 
 
 class Recorder:

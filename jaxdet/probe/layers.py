@@ -93,10 +93,8 @@ def activations(model: Model, image: np.ndarray | Example, *patterns: str) -> di
     A pattern is a shell-style one, such as `backbone/*/norm`. Each array keeps its batch axis.
     """
     image = checked_image(image.image if isinstance(image, Example) else image)
-    placement, plain = (
-        canvases.placement(image.shape[:2], model.config.data),
-        restyled(model, remat=False),
-    )
+    placement = canvases.placement(image.shape[:2], model.config.data)
+    plain = restyled(model, remat=False)
 
     def chosen(*inputs: Tensor) -> dict[str, Tensor]:
         outputs = _recorded(plain, *inputs)

@@ -38,13 +38,20 @@ def _drawn(pairs: Sequence[tuple[np.ndarray, Instances]], class_names: Sequence[
     return Picture.of(sheet([draw(*pair, class_names, _SMALL) for pair in pairs], columns=4))
 
 
-def show(data: Dataset | Batch, class_names: Sequence[str] = (), count: int = 8) -> Picture:
-    """The first images of a dataset or a batch, with their labels. Ignore regions are grey."""
+def show(
+    data: Dataset | Example | Batch, class_names: Sequence[str] = (), count: int = 8
+) -> Picture:
+    """An example, or the first of a dataset or a batch, with labels. Ignore regions are grey."""
+    if isinstance(data, Example):
+        class_names = class_names or getattr(data, "class_names", ())
+        return show(
+            jax.tree.map(lambda x: x[None], Batch(data.image, None, data.truth)), class_names
+        )
     if isinstance(data, Dataset):
         return _drawn([data[i][1:] for i in range(min(count, len(data)))], data.class_names)
     images, truth = jax.device_get((data.images[:count], data.truth))
     pairs = [(_pixels(image), truth.take(i)) for i, image in enumerate(images)]
-    return _drawn(pairs, class_names or [*map(str, range(1 + truth.labels.max()))])
+    return _drawn(pairs, class_names or [*map(str, range(1 + truth.labels.max(initial=0)))])
 
 
 def detections(model: Model, images: Images, threshold: float | None = None) -> Picture:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxdet.analysis import LEGEND
+from jaxdet.errors import printable
 from jaxdet.viz.drawing import encode
 
 
@@ -38,5 +39,4 @@ def render(page: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= dict(source=_source, words=in_words)
-    text = environment.get_template("page.html").render(page, legend=LEGEND)
-    return text.encode(errors="replace").decode()  # A file's name may not be UTF-8.
+    return printable(environment.get_template("page.html").render(page, legend=LEGEND))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdet.config_files import Overrides
 from jaxdet.errors import UserError
 from jaxdet.sweeps.folder import Outcome
-from jaxdet.sweeps.spaces import Fields, Range, Search, check_count, values_of
+from jaxdet.sweeps.spaces import Fields, Range, Search, values_of
 from jaxdet.sweeps.trials import Trial, fields_of, folder_name
 from jaxdet.training.stopping import History
 
@@ -26,7 +26,6 @@ _State = optuna.trial.TrialState
 
 class Searcher:
     def __init__(self, search: Search, pinned: Overrides) -> None:
-        check_count(search.trials)
         self.search, self._space = search, dict[str, Any]()
         for field, choices in search.space.items():
             if isinstance(choices, Range):
@@ -67,6 +66,9 @@ class Searcher:
                 return None
             params[field] = value if isinstance(choices, Range) else choices.index(value)
         return params
+
+    def holds(self, trial: Trial) -> bool:
+        return self._params(trial.fields) is not None
 
     def _study(self, past: Sequence[Outcome], number: int = 0) -> optuna.Study:
         seed = int(np.random.default_rng([self.search.seed, number]).integers(2**32))

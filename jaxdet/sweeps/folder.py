@@ -42,6 +42,7 @@ class Outcome(NamedTuple):
     history: stopping.History
     step: int | None = None  # That of the checkpoint which `best` names, once the trial has ended.
     reason: str = ""
+    length: int = 0  # Its `train.steps`.
 
     @property
     def is_whole(self) -> bool:
@@ -127,18 +128,22 @@ class SweepFolder:
         run = self.workdir(trial)
         if not run.config.exists():
             return Outcome(trial, "unfinished", {})
-        fields, step, ended = (
-            run.read_config(),
-            checkpoints.latest_step(run),
-            run.path / "ended.json",
-        )
+        fields = run.read_config()
+        step = checkpoints.latest_step(run)
+        ended = run.path / "ended.json"
         history = stopping.history(run, fields, step)
         # As in Orbax, the latest of equal scores is the best.
         best = max(reversed(history), key=history.__getitem__, default=None)
         best = best if fields["eval"]["keep_best"] else max(history, default=None)
         if stopping.has_ended(run, step):
             is_early = step < fields["train"]["steps"]
-            return Outcome(trial, "stopped early" if is_early else "finished", history, best)
+            return Outcome(
+                trial,
+                "stopped early" if is_early else "finished",
+                history,
+                best,
+                length=fields["train"]["steps"],
+            )
         if not ended.exists():
             return Outcome(trial, "unfinished", history)
         ending = msgspec.json.decode(ended.read_bytes(), type=_Ending)

@@ -58,6 +58,11 @@ def ranked(folder: SweepFolder) -> list[Setting]:
         Setting({label: in_words(unseeded[key].get(p, "")) for p, label in labels.items()}, group)
         for key, group in groups.items()
     ]
+    # A run may be made longer, and with `--trial` only some are.
+    lengths = [sorted({o.length for o in setting.outcomes} - {0}) for setting in settings]
+    if len({n for own in lengths for n in own}) > 1 and "train.steps" not in labels:
+        for setting, own in zip(settings, lengths, strict=True):
+            setting.words["train.steps"] = ", ".join(map(str, own))
     return sorted(settings, key=lambda setting: setting.merit, reverse=True)
 
 

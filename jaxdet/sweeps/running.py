@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from jaxdet.sweeps.folder import SweepFolder
 from jaxdet.sweeps.spaces import MOST, Fields, Search, check_count
 from jaxdet.sweeps.trials import Trial
 from jaxdet.training import loop
+from jaxdet.training.checkpoints import latest_step
 from jaxdet.training.programs import Programs, signature
 from jaxdet.training.stopping import History
 
@@ -67,6 +69,7 @@ def _chosen(count: int, only: int | None) -> Sequence[int]:
 class _Runner:
     def __init__(self, base: ConfigDict, pinned: Overrides, folder: SweepFolder) -> None:
         self._base, self._pinned, self._folder, self._programs = base, pinned, folder, Programs()
+        self._next_ranking = 0.0
 
     def run_all(self, every: list[Trial], only: int | None) -> None:
         numbers = _chosen(len(every), only)
@@ -78,15 +81,20 @@ class _Runner:
 
     def search(self, searcher: "Searcher", only: int | None) -> None:
         count, folder = searcher.search.trials, self._folder
-        numbers, begun = _chosen(count, only), folder.trials()
+
+        def drawn() -> dict[int, Trial]:
+            """One from before the space was changed gives up its number, unless it lies in it."""
+            return {k: trial for k, trial in folder.trials().items() if searcher.holds(trial)}
+
+        numbers, begun = _chosen(count, only), drawn()
         own = [*searcher.extremes(), *(begun[number] for number in numbers if number in begun)]
-        self._check(own, own)
+        self._check([*own, *begun.values()], own)
         for number in numbers:
             with folder.locked():
-                if number not in (drawn := folder.trials()):
-                    drawn[number] = searcher.draw(number, folder.outcomes())
-                    folder.record(drawn)
-            self._run(drawn[number], f"Trial {number} ({number + 1} of {count})", searcher)
+                if number not in (known := drawn()):
+                    known[number] = searcher.draw(number, folder.outcomes())
+                folder.record(known)
+            self._run(known[number], f"Trial {number} ({number + 1} of {count})", searcher)
 
     def _plan(self, trial: Trial) -> loop.Plan:
         config, workdir = trial.config(self._base, self._pinned), self._folder.workdir(trial)
@@ -98,25 +106,25 @@ class _Runner:
 
     def _check(self, every: Sequence[Trial], own: Sequence[Trial]) -> None:
         """The fields of all; and for those to be run here, the data, the weights and the step."""
-        log.info("Checking %d trial(s).", len(every))
         configs = {trial.name: trial.config(self._base, self._pinned) for trial in every}
-        if len({protocols_of(config)[0] for config in configs.values()}) > 1:
-            raise UserError("The trials are scored by different protocols, so none can be ranked.")
-        sound = set[str]()
-        for trial in own:
-            kind, has_begun = (
-                signature(configs[trial.name]),
-                self._folder.workdir(trial).path.exists(),
+        log.info("Checking %d trial(s).", len(configs))
+        if len({(protocols_of(c)[0], c.data.eval_splits[:1]) for c in configs.values()}) > 1:
+            raise UserError(
+                "The trials differ in their first protocol or split, so none can be ranked."
             )
-            if has_begun or kind not in sound:
-                with hushed():
-                    run = self._plan(trial)
-                    if not run.done and kind not in sound:
-                        with _blaming(trial):
-                            loop.first_state(
-                                run, api.initial_weights, self._programs.of(run.config)
-                            )
-                        sound.add(kind)
+        # One that has begun stands for the others, lest the config have changed under them.
+        begun = (trial for trial in every if latest_step(self._folder.workdir(trial)))
+        sound = set[str]()
+        for trial in (*itertools.islice((t for t in begun if t not in own), 1), *own):
+            kind = signature(configs[trial.name])
+            if kind in sound and not self._folder.workdir(trial).path.exists():
+                continue
+            with hushed():
+                run = self._plan(trial)
+                if not run.done and kind not in sound:
+                    with _blaming(trial):
+                        loop.first_state(run, api.initial_weights, self._programs.of(run.config))
+                    sound.add(kind)
 
     def _run(self, trial: Trial, title: str, searcher: "Searcher | None" = None) -> None:
         folder, title = self._folder, f"{title}: {trial.name}"
@@ -141,8 +149,10 @@ class _Runner:
                 folder.end(trial, "diverged", str(error).partition("\n")[0])
         if reason := folder.outcome(trial).reason:
             log.warning("%s: %s", trial.name, reason)
-        if status == "unfinished":
+        # Ranking reads every trial, so in a large sweep it waits to take no more than a twentieth.
+        if status == "unfinished" and (began := time.monotonic()) > self._next_ranking:
             ranking.publish(folder)
+            self._next_ranking = began + 20 * (time.monotonic() - began)
 
 
 @contextlib.contextmanager

@@ -138,6 +138,14 @@ class Search:
     startup: int = 5
     prune: bool = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.space, Mapping):
+            raise UserError("search takes a dictionary of fields, each with a range or a list.")
+        for name in ("trials", "seed", "startup"):
+            if not isinstance(value := getattr(self, name), int) or value < 0:
+                raise UserError(f"search: {name} is {value!r}. Give a whole number from 0.")
+        check_count(self.trials)
+
 
 def check_count(trials: int) -> None:
     if not 0 < trials <= MOST:

@@ -14,10 +14,8 @@ STRIDES = (8, 16, 32)
 
 def plain_match(boxes, x, y, stride, radius=1.5, reach=4):
     """Tian et al. (2022), for objects that are wider than any stride."""
-    least, most = (
-        (0 if stride == 8 else reach * stride / 2),
-        (np.inf if stride == 32 else reach * stride),
-    )
+    least = 0 if stride == 8 else reach * stride / 2
+    most = np.inf if stride == 32 else reach * stride
     offers = []
     for row, (x1, y1, x2, y2) in enumerate(boxes):
         sides = x - x1, y - y1, x2 - x, y2 - y

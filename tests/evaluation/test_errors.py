@@ -122,10 +122,8 @@ def test_a_paired_interval_is_tighter_than_either_ones_own():
     objects = [[*zip(t.labels, t.boxes, strict=True)] for t in truths]
     dataset = in_memory([np.zeros((8, 8, 3), np.uint8)] * 60, objects, "abcd")
     one, other = (Analysis(dataset, [x.take(x.scores > s) for x in found], 0.3) for s in (0, 0.1))
-    (value, low, high), (_, own_low, own_high) = (
-        one.against(other).loc["AP50"],
-        one.intervals.loc["AP50"],
-    )
+    value, low, high = one.against(other).loc["AP50"]
+    _, own_low, own_high = one.intervals.loc["AP50"]
     assert 0 < low < value < high < low + (own_high - own_low) / 2
     assert (one.against(one).to_numpy() == 0).all()
     with pytest.raises(jaxdet.UserError, match="same images"):

@@ -103,10 +103,11 @@ def assert_expected(found, scale):
 
 
 @pytest.mark.parametrize("kind", ["stablehlo", "onnx"])
-def test_an_export_takes_any_batch_and_names_no_folder(kind, tmp_path):
+def test_an_export_takes_any_batch_and_names_no_folder(kind, tmp_path, capfd):
     status, out, said = export(kind, tmp_path)
     content = (tmp_path / f"model.{kind}").read_bytes()
     assert (status, f"model.{kind}" in out, "are the model's" in said) == (0, True, True)
+    assert "onnxruntime" not in capfd.readouterr().err  # It has nothing to warn of.
     assert str(ROOT).encode() not in content
     if kind == "onnx":
         names = json.loads(
@@ -126,7 +127,7 @@ def test_an_export_takes_any_batch_and_names_no_folder(kind, tmp_path):
 
 
 def test_safetensors_is_a_whole_model(blocks, tmp_path):
-    path = tmp_path / "a.safetensors"
+    path = tmp_path / "model.safetensors"
     assert export("safetensors", path, f"--config.data.path={blocks}")[0] == 0
     assert str(blocks).encode() not in path.read_bytes()
     assert "params/head/box/kernel" in safetensors.numpy.load_file(path)
@@ -137,6 +138,8 @@ def test_safetensors_is_a_whole_model(blocks, tmp_path):
         assert (model.class_names, model.step) == (("blue", "red"), 200)
     scoring = "eval", f"--weights={path}", f"--config.data.path={blocks}", "--split=val"
     assert run(*scoring)[0] == run(*scoring, f"--weights={path}")[0] == 0
+    again = "export", f"--weights={path}", "--format=safetensors", f"--output={tmp_path}"
+    assert "would replace" in run(*again)[2]
     config = jaxdet.load(path, overrides={"init.checkpoint": path}).config
     assert jaxdet.api.initial_weights(config).class_names == ("blue", "red")
 
@@ -182,10 +185,8 @@ def test_agreement_sees_each_field_and_no_order(field):
 @pytest.mark.slow
 @pytest.mark.parametrize("resize", ["stretch", "letterbox"])
 def test_onnxruntime_without_jax_gives_the_models_ap(resize, default_run, tmp_path):
-    data, model = (
-        jaxdet.open_dataset(split="val"),
-        jaxdet.load(default_run, overrides={"data.resize": resize}),
-    )
+    data = jaxdet.open_dataset(split="val")
+    model = jaxdet.load(default_run, overrides={"data.resize": resize})
     for example in data:
         write(tmp_path / "images" / example.name, example.image)
     [path], _ = jaxdet.export(model, "onnx", tmp_path)

@@ -103,6 +103,18 @@ def test_again_it_trains_nothing(swept, fields, tmp_path):
     assert "holds a sweep" in run("--config=ssd", f"--workdir={folder}")[2]
 
 
+def test_trials_of_an_edited_config_are_never_ranked_as_alike(swept, fields, tmp_path):
+    folder, more = shutil.copytree(swept[0], tmp_path / "moved"), [*SPACE, {RATE: 0.01, "seed": 0}]
+    with pytest.raises(UserError, match="another config"):
+        jaxdet.sweep("ssd", folder, more, overrides=fields | {"train.ema": 0}, trial=6)
+    frame = jaxdet.sweep("ssd", folder, more, overrides=fields | {"train.steps": 4}, trial=6)
+    assert sorted(frame["train.steps"]) == ["", "4", "40", "40"]
+    search = sweeps.search({"optimizer.momentum": sweeps.uniform(0, 0.9)}, trials=1)
+    assert jaxdet.sweep("ssd", folder, search, overrides=fields)["best trial"][0].startswith(
+        "000-mom"
+    )
+
+
 def test_one_trial_and_one_that_another_process_has(fields, tmp_path):
     space, folder = [{"name": "=1+1", RATE: HUGE}, {"name": "b", "seed": 1}], SweepFolder(tmp_path)
     frame = jaxdet.sweep("ssd", tmp_path, space, overrides=fields, trial=0)
@@ -120,7 +132,8 @@ def test_one_trial_and_one_that_another_process_has(fields, tmp_path):
         ({"data.train_split": "nowhere"}, "no split 'nowhere'"),
         ({"init.checkpoint": "nowhere"}, "init.checkpoint"),
         ({"model.head": "shared", "model.neck": "extra_layers"}, "Trial"),
-        ({"eval.protocols": "voc"}, "different protocols"),
+        ({"eval.protocols": "voc"}, "first protocol or split"),
+        ({"data.eval_splits": "train"}, "first protocol or split"),
     ],
 )
 def test_a_wrong_last_trial_stops_the_first(last, message, fields, tmp_path):

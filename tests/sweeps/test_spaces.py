@@ -45,6 +45,8 @@ def test_random_draws_are_seeded_even_and_stay_as_the_sweep_grows():
         (lambda: sweeps.product({"a": []}), "one or more"),
         (lambda: sweeps.product({"a": sweeps.uniform(0, 1)}), "random and search"),
         (lambda: sweeps.product({k: range(100) for k in "abcdef"}), "10,000"),
+        (lambda: sweeps.search([{"seed": 1}], 2), "a dictionary"),
+        (lambda: sweeps.search({"seed": [1]}, 2.5), "whole number"),
         (lambda: sweeps.log_uniform(0, 1), "above 0"),
     ],
 )

@@ -10,6 +10,7 @@ import msgspec
 from jaxdet.data.dataset import Dataset, Id
 from jaxdet.data.masks import Rle, as_segmentation
 from jaxdet.data.writers.exported import Splits, class_ids, image_ids, named_images, put
+from jaxdet.errors import printable
 from jaxdet.runtime import scratch_file
 from jaxdet.structs import Instances
 
@@ -39,16 +40,23 @@ def category_ids(dataset: Dataset) -> list[Id | None]:
 
 
 def result_rows(
-    image: Id, found: Instances, categories: Sequence[Id | None], masks: Sequence[Rle] | None
+    image: tuple[Id, str],
+    found: Instances,
+    categories: Sequence[tuple[Id | None, str]],
+    masks: Sequence[Rle] | None,
 ) -> Iterator[dict[str, Any]]:
+    """Each id goes with its name, so that the rows cannot be taken for another split's."""
     for i, (x1, y1, x2, y2) in enumerate(found.boxes.tolist()):
-        if (category := categories[found.labels[i]]) is not None:
+        category, name = categories[found.labels[i]]
+        if category is not None:
             yield dict(
-                image_id=image,
+                image_id=image[0],
                 category_id=category,
                 bbox=[x1, y1, x2 - x1, y2 - y1],
                 score=found.scores[i].item(),
                 **(dict(segmentation=masks[i]) if masks else {}),
+                file_name=printable(image[1]),
+                category_name=name,
             )
 
 
@@ -59,7 +67,8 @@ class Results:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._images, self._categories = image_ids(dataset), category_ids(dataset)
+        self._images = [*zip(image_ids(dataset), (r.name for r in dataset.records), strict=True)]
+        self._categories = [*zip(category_ids(dataset), dataset.class_names, strict=True)]
         self._rows = scratch_file(self)
 
     def add(self, index: int, found: Instances, masks: Sequence[Rle] | None) -> None:

@@ -72,10 +72,8 @@ def _in_shares(truth: Instances, size: tuple[int, int]) -> Instances:
 def matches(config: ConfigDict, outputs: Outputs, truth: Instances) -> tuple[Array, Array]:
     """As they are once the rules for a run's start have lapsed."""
     size, classes, heads = outputs.size, len(config.data.class_names), heads_of(config.model.layers)
-    truth, late = (
-        _in_shares(truth, size),
-        Moment(jnp.array(jnp.inf), jnp.ones(1), jax.random.key(0)),
-    )
+    truth = _in_shares(truth, size)
+    late = Moment(jnp.array(jnp.inf), jnp.ones(1), jax.random.key(0))
     each = (
         (head.priors(x, size, classes), head.errors(x, truth, size, classes, late).match)
         for head, x in zip(heads.values(), outputs.maps, strict=True)

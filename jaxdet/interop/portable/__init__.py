@@ -38,17 +38,24 @@ def _reopened(content: bytes) -> Function:
     return Function(Model(complete(fields), variables, step))
 
 
-def suffixes(kind: str) -> tuple[str, ...]:
-    """What its files add to the name that is asked for."""
+def destinations(kind: str, path: Path) -> list[Path]:
+    """Its files, given one or a folder."""
     if kind not in FORMATS:
         raise UserError(f"There is no export format '{kind}'. {suggest(kind, FORMATS)}")
-    return ("", ".json") if kind == "stablehlo" else ("",)  # It has no place for metadata.
+    path = path / f"model.{kind}" if path.is_dir() or not path.suffix else path
+    ending = path.suffix.lower()[1:]
+    if ending != kind and (ending in FORMATS or kind == "safetensors"):
+        raise UserError(f"--output: {path} should end in .{kind}.")
+    # StableHLO has no place for metadata.
+    return [path, path.with_name(f"{path.name}.json")] if kind == "stablehlo" else [path]
 
 
 def checked_files(
     model: Model, kind: str, images: Sequence[np.ndarray]
 ) -> tuple[list[bytes], Agreement]:
-    """The content for each of `suffixes`, and how it fared on the images."""
+    """The content for each of `destinations`, and how it fared on the images."""
+    if not images:
+        raise UserError("An export is compared with its model on one or more images, not none.")
     # onnxruntime has no convolution in bfloat16, and its own fast forms of the plain one.
     reference = Function(model, **(dict(dtype="float32") if kind == "onnx" else {}))
     inputs = reference.inputs(images)

@@ -49,12 +49,11 @@ class Function:
     def description(self) -> dict[str, Any]:
         """What a program needs, to feed it and to name what it finds."""
         model, data = self.model, self.model.config.data
-        ids = data.class_ids if len(data.class_ids) == len(model.class_names) else ()
         fill = canvases.placement((1, 1), data).padding()
         return dict(
             jaxdet=__version__,
             class_names=model.class_names,
-            class_ids=ids or tuple(range(1, 1 + len(model.class_names))),
+            class_ids=model.class_ids,
             canvas=self.canvas,
             **{field: data[field] for field in ("size", "resize", "resample")},
             fill=fill,

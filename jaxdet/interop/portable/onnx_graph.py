@@ -44,6 +44,11 @@ def typed(name: str, dtype: Any, shape: Sequence[int | str]) -> onnx.ValueInfoPr
     return helper.make_tensor_value_info(name, _element(dtype), shape)
 
 
+def _read_by(node: onnx.NodeProto) -> list[str]:
+    inner = (own for attribute in node.attribute for own in attribute.g.node)
+    return [*node.input, *(name for own in inner for name in _read_by(own))]
+
+
 class Graph:
     """Values go by their names. The body of a loop sees those of the graph around it."""
 
@@ -77,7 +82,13 @@ class Graph:
         self._types |= inputs
         outputs = {self.node("Identity", x): self._types[x] for x in body(*inputs)}
         a, b = ([typed(n, x.dtype, x.shape) for n, x in end.items()] for end in (inputs, outputs))
-        return helper.make_graph(self._nodes, next(self._names), a, b, self._constants)
+        needed, nodes = set(outputs), []
+        for node in reversed(self._nodes):  # A rewrite may leave its operands unused.
+            if needed.intersection(node.output):
+                nodes.append(node)
+                needed.update(_read_by(node))
+        constants = [constant for constant in self._constants if constant.name in needed]
+        return helper.make_graph(nodes[::-1], next(self._names), a, b, constants)
 
     def call(self, function: Callable[..., Any], *inputs: str) -> list[str]:
         """Trace a JAX function on these values, and add what its results depend on."""
@@ -176,10 +187,8 @@ class Graph:
         return inputs
 
     def _loop(self, inputs: list[str], **params: Any) -> list[str]:
-        (goes_on, turn), fixed = (
-            scalar_loop(**params),
-            params["cond_nconsts"] + params["body_nconsts"],
-        )
+        goes_on, turn = scalar_loop(**params)
+        fixed = params["cond_nconsts"] + params["body_nconsts"]
         inner, given, state = Graph(self), inputs[:fixed], inputs[fixed:]
 
         def body(_count: str, _condition: str, *old: str) -> list[str]:
