@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ from jaxdet.runtime import cache_dir, tune_process
 from tests.exports import PICTURE
 from tests.samples import write, write_outlined, write_voc
 
+gc.set_threshold(200_000)  # Tracing makes millions of objects, and collecting them is slow.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )

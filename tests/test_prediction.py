@@ -63,7 +63,7 @@ def test_a_damaged_frame_is_passed_over_and_sigterm_keeps_the_results(
 ):
     write_video(path := tmp_path / "a.avi", [jaxdet.open_dataset(blocks)[0].image] * 20)
     frames = path.read_bytes().split(b"\xff\xd8")
-    frames[4] = bytes(len(frames[4]))
+    frames[4] = bytes(400) + frames[4][400:]
     path.write_bytes(b"\xff\xd8".join(frames))
     status, out, said = predict(path, tmp_path / "whole")
     assert (status, "19 frame(s)" in out, "left out: 1" in said) == (0, True, True)

@@ -151,6 +151,7 @@ def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
     assert blind.masks is None or scores["mask/AP"] > 0.7
 
 
+@pytest.mark.slow
 def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_path):
     command = [
         sys.executable,

@@ -103,6 +103,7 @@ def test_again_it_trains_nothing(swept, fields, tmp_path):
     assert "holds a sweep" in run("--config=ssd", f"--workdir={folder}")[2]
 
 
+@pytest.mark.slow
 def test_trials_of_an_edited_config_are_never_ranked_as_alike(swept, fields, tmp_path):
     folder, more = shutil.copytree(swept[0], tmp_path / "moved"), [*SPACE, {RATE: 0.01, "seed": 0}]
     with pytest.raises(UserError, match="another config"):
@@ -167,6 +168,7 @@ def test_patience(scores, gain, stalled):
     assert not stopping.has_stalled(history, {"train": dict(patience=0)})
 
 
+@pytest.mark.slow
 def test_a_run_stops_early_stays_stopped_and_goes_on_as_if_it_never_had(swept, fields, tmp_path):
     own = fields | SPACE[0] | {"train.patience": 1, "train.min_gain": 2}
     watched = {"train.histograms_every": 15, "train.profile": True}  # They change nothing.
