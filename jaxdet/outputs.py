@@ -1,5 +1,6 @@
 """A folder of results that never replaces a user's own file."""
 
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -14,10 +15,13 @@ class Output:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"--output: {folder} is a file. Give a folder.")
         self._folder, self._ledger = folder, folder / ".written"
+
+    @functools.cached_property
+    def written(self) -> dict[Path, str]:
+        """With the digest of each that people may edit. In the ledger, that is `NAME//DIGEST`."""
         entries = self._ledger.read_bytes().split(b"\0")[:-1] if self._ledger.exists() else []
-        # An entry is a name or, for a file that people may edit, `NAME//DIGEST`. The last counts.
         parts = (os.fsdecode(entry).partition("//") for entry in entries)
-        self.written = {(folder / name).resolve(): digest for name, _, digest in parts}
+        return {(self._folder / name).resolve(): digest for name, _, digest in parts}
 
     def check(self, names: list[str], inputs: list[Path]) -> None:
         read = {path.resolve() for path in inputs}

@@ -35,9 +35,8 @@ def test_the_summary_counts_as_by_hand_and_as_xla_does(model):
     assert parts == table.loc["(all)"].tolist()[1:]
     assert parts[0] == sum(x.size for x in jax.tree.leaves(model.variables["params"]))
     apply = jax.jit(lambda v, x: plain.detector.apply(v, x, None, train=False))
-    cost = apply.trace(model.variables, blank_images(model.config)).lower(
-        lowering_platforms=("cpu",)
-    )
+    with jax.default_device("cpu"):
+        cost = apply.lower(jax.device_get(model.variables), blank_images(model.config))
     assert parts[1] == pytest.approx(cost.cost_analysis()["flops"], rel=0.15)
 
 

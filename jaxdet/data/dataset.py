@@ -156,7 +156,8 @@ class Dataset:
     def sizes(self) -> np.ndarray:
         """`[n, 2]`: heights and widths."""
         sides = itertools.chain.from_iterable([record.size for record in self.records])
-        return np.fromiter(sides, int).reshape(-1, 2)
+        # Until it is checked, a stated size may be anything.
+        return np.fromiter(sides, float).clip(-(2**30), 2**30).astype(int).reshape(-1, 2)
 
     @functools.cached_property
     def ignored(self) -> np.ndarray:

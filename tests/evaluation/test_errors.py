@@ -37,7 +37,7 @@ def test_a_results_file_is_scored_with_no_model_and_no_images(kind, tmp_path):
         return
     assert (scores["AP"], scores["AP50"]) == pytest.approx((0.5046, 0.6970), abs=1e-4)
     ours = [scores[f"errors/{kind.name.lower()}"] for kind in errors.ERRORS]
-    assert ours == pytest.approx(TIDE["metric_check"], abs=1e-3)
+    assert ours == pytest.approx(TIDE["metric_check"], abs=1e-4)  # Its scores tie.
     assert scores["interval/AP/low"] < scores["AP"] < scores["interval/AP/high"]
 
 

@@ -81,7 +81,9 @@ def test_onnxruntime_computes_what_jax_does(name):
     model = helper.make_model_gen_version(body, opset_imports=[helper.make_opsetid("", OPSET)])
     session = onnxruntime.InferenceSession(model.SerializeToString())
     ours = session.run(None, {given.name: x for given, x in zip(body.input, inputs, strict=True)})
-    for a, b in zip(ours, jax.tree.leaves(jax.jit(function)(*inputs)), strict=True):
+    with jax.default_device("cpu"):  # A GPU's deterministic scatter does not drop what it should.
+        theirs = jax.tree.leaves(jax.jit(function)(*inputs))
+    for a, b in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5, strict=True)
 
 

@@ -109,3 +109,9 @@ def test_the_whole_stands_apart_from_its_splits(tmp_path):
 @given(damaged(CLEAN) | damaged(BODY))
 def test_damaged_bytes_give_only_clear_errors(pictured, data):
     assert_sound_or_refused(write(pictured / "labels.csv", data))
+
+
+def test_a_stated_size_past_any_integer_is_refused(pictured):
+    text = "filename,width,height,class,xmin,ymin,xmax,ymax\na.png,1e20,9,cat,1,1,5,5\n"
+    with pytest.raises(UserError, match="says that its image is"):
+        open_dataset(write(pictured / "labels.csv", text))
