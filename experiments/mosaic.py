@@ -9,7 +9,6 @@ no tile lines up with one. The memory is that of the whole `predict` command, dr
 import argparse
 import itertools
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,14 @@ from jaxdet import Instances, evaluation
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.geometry import FILL
 from jaxdet.viz.drawing import encode
+
+# The command, then Linux's account of it. `ru_maxrss` would count the memory of its parent.
+_MEASURED = """
+from jaxdet.cli.main import main
+status = main()
+print(open("/proc/self/status").read())
+raise SystemExit(status)
+"""
 
 
 def mosaic(dataset: Dataset, side: int) -> tuple[np.ndarray, Instances, list[int]]:
@@ -47,15 +54,15 @@ def measure(workdir: str | Path, side: int, *flags: str) -> dict[str, float]:
     image, truth, used = mosaic(dataset, side)
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "mosaic.png")).write_bytes(encode(image, ".png"))
-        command = [sys.executable, str(Path(__file__).parent.parent / "main.py"), "predict"]
-        command += [f"--workdir={workdir}", f"--input={path}", f"--output={scratch}/found"]
+        command = [sys.executable, "-c", _MEASURED, "predict", "--threshold=0", "--tile", *flags]
+        command += [
+            f"--workdir={Path(workdir).absolute()}",
+            f"--input={path}",
+            f"--output={scratch}/found",
+        ]
         began = time.monotonic()
-        _, status, usage = os.wait4(
-            subprocess.Popen([*command, "--threshold=0", "--tile", *flags]).pid, 0
-        )
+        status = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
         seconds = time.monotonic() - began
-        if status:
-            raise SystemExit("predict failed")
         rows = json.loads(Path(scratch, "found/detections.json").read_bytes())
     labels = [model.class_names.index(row["class"]) for row in rows]
     scores = np.array([row["score"] for row in rows], np.float32)
@@ -64,7 +71,7 @@ def measure(workdir: str | Path, side: int, *flags: str) -> dict[str, float]:
         "pieces": len(used),
         "AP50 of the pieces": model.evaluate(dataset.take(used)).scores["AP50"],
         "AP50 by tiles": evaluation.score([truth], [found], model.class_names)["AP50"],
-        "peak GiB": usage.ru_maxrss / 2**20,
+        "peak GiB": int(status.partition("VmHWM:")[2].split()[0]) / 2**20,
         "seconds": seconds,
     }
 

@@ -15,7 +15,7 @@ from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
 from jaxdet.data import tiles
 from jaxdet.errors import UserError
-from jaxdet.inference import Model, abstract_variables, check_scales, checked_image
+from jaxdet.inference import Model, abstract_variables, check_sizes, checked_image
 from jaxdet.interop import foreign, portable
 from jaxdet.interop.darknet.cfg import read_config
 from jaxdet.interop.portable import bundle
@@ -194,7 +194,7 @@ def _fitted(config: ConfigDict, weights: Weights, step: int = 0) -> Model:
     if config.model.get("proposals_only"):  # The first stage of a whole detector will do.
         weights = weights._replace(variables=only(weights.variables, wanted))
     check_fit(weights, wanted)
-    check_scales(config, model.detector)
+    check_sizes(config, model.detector)
     model.variables = jax.device_put(weights.variables, devices.replicated())
     return model
 

@@ -21,15 +21,10 @@ from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.masks import Rle
 from jaxdet.errors import UserError
-from jaxdet.evaluation.coco import PROPOSAL_COUNTS
+from jaxdet.evaluation.coco import PROPOSAL_COUNTS, best_of_each_class
 from jaxdet.evaluation.masks import MaskScores
 from jaxdet.stitching import stitch
 from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
-
-_MENDS = {
-    "data.multiscale": "Empty data.multiscale.factors and data.multiscale.sides.",
-    "eval.scales": "Use other factors, or none.",
-}
 
 
 class Evaluation(NamedTuple):
@@ -48,22 +43,24 @@ def abstract_variables(config: ConfigDict, detector: Detector) -> Variables:
     return jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
 
 
-def check_size(config: ConfigDict, detector: Detector, size: tuple[int, ...], field: str) -> None:
+def check_sizes(config: ConfigDict, detector: Detector, training: bool = False) -> None:
     """Stop now, and not at its first use, if the network cannot take a size that a field sets."""
-    other = copy.deepcopy(config)
-    other.data.size = size
-    try:
-        if abstract_variables(other, detector) != abstract_variables(config, detector):
-            raise UserError("its weights are for one size.")
-    except UserError as error:
-        raise UserError(
-            f"{field}: the network cannot take {size[1]}x{size[0]}: {error}\n{_MENDS[field]}"
-        ) from error
-
-
-def check_scales(config: ConfigDict, detector: Detector) -> None:
-    for factor in config.eval.scales:
-        check_size(config, detector, canvases.scaled(config.data, factor).size, "eval.scales")
+    data = config.data
+    sizes = {canvases.scaled(data, factor).size: "eval.scales" for factor in config.eval.scales}
+    if training:  # An odd multiple of 32, and an even one.
+        sizes |= dict.fromkeys(canvases.multiscale(data)[:2], "data.multiscale")
+    for (height, width), field in sizes.items():
+        other = copy.deepcopy(config)
+        other.data.size = height, width
+        try:
+            if abstract_variables(other, detector) != abstract_variables(config, detector):
+                raise UserError("its weights are for one size.")
+        except UserError as error:
+            ranges = "data.multiscale.factors and data.multiscale.sides"
+            raise UserError(
+                f"{field}: the network cannot take {width}x{height}: {error}\n"
+                f"Empty {field if field == 'eval.scales' else ranges}."
+            ) from error
 
 
 def named_losses(terms: Scalars) -> Scalars:
@@ -262,7 +259,7 @@ class Model:
                 image = dataset.records[index].pixels()
                 parts = (*self._averaged([v.tile.cut(image) for v in views], objects),)
             found = stitch([view.tile for view in views], parts)
-            found = found.take(slice(most)) if len(views) > 1 else found
+            found = best_of_each_class(found, most) if len(views) > 1 else found
             if found.masks is not None and dataset.has_masks:
                 rles = self.rles(found, dataset.records[index].size)
                 masks.add(index, *dataset.outlined_truth(index), found, rles)

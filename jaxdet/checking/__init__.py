@@ -21,7 +21,7 @@ from jaxdet.data.soundness import SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
-from jaxdet.inference import abstract_variables
+from jaxdet.inference import abstract_variables, check_sizes
 from jaxdet.structs import Instances
 from jaxdet.training import start
 from jaxdet.training.step import make_step
@@ -96,7 +96,7 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     scored = {name: splits.for_scoring(name, training.class_names) for name in splits.eval_names}
     config = start.resolve(config, training, scored)
     detector = detectors.build(config, len(training.class_names))
-    start.check_sizes(config, detector)
+    check_sizes(config, detector, training=True)
     first = loader.train_batches(training, config)[0]
     make_step(config, detector).trace(start.abstract_state(config, detector), first)
     boxes, views = audit.placed_boxes(training, config.data)

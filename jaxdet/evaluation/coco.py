@@ -60,7 +60,7 @@ def best_of_each_class(found: Instances, limit: int) -> Instances:
         return found
     order = np.lexsort((-found.scores, found.labels))
     ranks = np.arange(len(order)) - np.searchsorted(found.labels[order], found.labels[order])
-    return found.take(order[ranks < limit])
+    return found.take(np.sort(order[ranks < limit]))
 
 
 def proposal_scores(

@@ -73,7 +73,8 @@ def report(
             page |= dict(model=model, split=split, scores=scores, analysis=analysis)
             try:
                 if rival := against or second:
-                    other = rivals.analysed(rival, split, dataset, **trust)
+                    alike = None if against else overrides  # Two trials are scored the same way.
+                    other = rivals.analysed(rival, split, dataset, overrides=alike, **trust)
                     page |= dict(rival=Path(rival).name, difference=analysis.against(other))
             except UserError as error:
                 if against:

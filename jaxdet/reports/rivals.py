@@ -10,12 +10,12 @@ from jaxdet.errors import UserError
 from jaxdet.training.eval_data import warn_if_trained_on
 
 
-def analysed(source: api.PathLike, split: str, dataset: Dataset, **trust: Any) -> Analysis:
-    """A model is scored by its own config. `trust` is as in `load`."""
+def analysed(source: api.PathLike, split: str, dataset: Dataset, **options: Any) -> Analysis:
+    """A model is scored by its own config. `options` are those of `load`."""
     try:
         if Path(source).suffix.lower() == ".json":
             return analyse(source, dataset)
-        model = api.load(source, **trust)
+        model = api.load(source, **options)
     except UserError as error:
         raise UserError(f"--against: {str(error).removeprefix('--workdir: ')}") from error
     if model.config.data.fingerprint:

@@ -15,7 +15,7 @@ from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import SAMPLE, Splits
 from jaxdet.errors import DivergedError, UserError
-from jaxdet.inference import Model
+from jaxdet.inference import Model, check_sizes
 from jaxdet.nets.freezing import frozen_paths
 from jaxdet.progress import Progress
 from jaxdet.structs import Scalars
@@ -60,7 +60,7 @@ def plan(config: ConfigDict, workdir: Workdir) -> Plan:
 def first_state(run: Plan, read_weights: ReadWeights, program: Program) -> TrainState:
     """The state that a run goes on from, once the step is known to take it. It writes nothing."""
     config, detector = run.config, program.model.detector
-    start.check_sizes(config, detector)
+    check_sizes(config, detector, training=True)
     if run.done:
         state = start.resumed_state(config, detector, run.workdir, run.done)
     else:

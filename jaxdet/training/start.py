@@ -16,7 +16,7 @@ from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.opening import absolute
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import abstract_variables, blank_images, check_scales, check_size
+from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.freezing import check_patterns, frozen_paths, matches
@@ -80,13 +80,6 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
             f"{count * train.accumulate}."
         )
     return config
-
-
-def check_sizes(config: ConfigDict, detector: Detector) -> None:
-    """Stop now, and not at some later draw, if the network cannot take other sizes."""
-    for size in canvases.multiscale(config.data)[:2]:  # An odd multiple of 32, and an even one.
-        check_size(config, detector, size, "data.multiscale")
-    check_scales(config, detector)
 
 
 def initial_variables(
