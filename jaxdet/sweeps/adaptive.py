@@ -82,7 +82,7 @@ class Searcher:
                 # One that diverged scores 0, so that the search keeps away from it.
                 told = optuna.trial.create_trial(
                     state=_State.PRUNED if outcome.status == "pruned" else _State.COMPLETE,
-                    value=outcome.history[outcome.step] if outcome.step else 0.0,
+                    value=outcome.score,
                     params=params,
                     distributions=self._distributions(),
                     intermediate_values=outcome.history,

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import filelock
@@ -45,8 +45,9 @@ class Outcome(NamedTuple):
     length: int = 0  # Its `train.steps`.
 
     @property
-    def is_whole(self) -> bool:
-        return self.status in ("finished", "stopped early")
+    def score(self) -> float:
+        """That of `step`, or 0 without one."""
+        return self.history[self.step] if self.step else 0.0
 
 
 class SweepFolder:
@@ -150,5 +151,5 @@ class SweepFolder:
         best = best if ending.status == "pruned" else None
         return Outcome(trial, ending.status, history, best, ending.reason)
 
-    def outcomes(self, trials: Sequence[Trial] | None = None) -> list[Outcome]:
-        return list(map(self.outcome, self.trials().values() if trials is None else trials))
+    def outcomes(self) -> list[Outcome]:
+        return list(map(self.outcome, self.trials().values()))

@@ -33,11 +33,11 @@ class Setting(NamedTuple):
 
     @property
     def best(self) -> Trial | None:
-        return max(self.scored, key=lambda o: o.history[o.step or 0]).trial if self.scored else None
+        return max(self.scored, key=lambda o: o.score).trial if self.scored else None
 
     @property
     def scores(self) -> list[float]:
-        return [outcome.history[outcome.step] for outcome in self.outcomes if outcome.step]
+        return [outcome.score for outcome in self.scored]
 
     @property
     def merit(self) -> tuple[bool, bool, float]:
@@ -81,7 +81,7 @@ def table(folder: SweepFolder, settings: list[Setting]) -> pd.DataFrame:
         split, _ = criterion(run.read_config())
         scores = read_scores(run, step, split)
         beside = {f"{metric.partition('/')[0]}/{k}": scores[k] for k in _BESIDE if k in scores}
-        return {metric: outcome.history[step]} | beside
+        return {metric: outcome.score} | beside
 
     def row(rank: int, setting: Setting) -> dict[str, Any]:
         scores = pd.DataFrame([*map(figures, setting.scored)] or {metric: []}, dtype=float)

@@ -123,7 +123,7 @@ class _Runner:
                 run = self._plan(trial)
                 if not run.done and kind not in sound:
                     with _blaming(trial):
-                        loop.first_state(run, api.initial_weights, self._programs.of(run.config))
+                        loop.prepare(run, api.initial_weights, self._programs.of(run.config))
                     sound.add(kind)
 
     def _run(self, trial: Trial, title: str, searcher: "Searcher | None" = None) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import grain
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -57,8 +58,10 @@ def plan(config: ConfigDict, workdir: Workdir) -> Plan:
     return Plan(config, workdir, dataset, scored, sampled, done)
 
 
-def first_state(run: Plan, read_weights: ReadWeights, program: Program) -> TrainState:
-    """The state that a run goes on from, once the step is known to take it. It writes nothing."""
+def prepare(
+    run: Plan, read_weights: ReadWeights, program: Program
+) -> tuple[TrainState, grain.MapDataset]:
+    """The state to go on from, and all the batches, once the step takes them. It writes nothing."""
     config, detector = run.config, program.model.detector
     check_sizes(config, detector, training=True)
     if run.done:
@@ -66,8 +69,9 @@ def first_state(run: Plan, read_weights: ReadWeights, program: Program) -> Train
     else:
         weights = read_weights(config) if config.init.checkpoint else None
         state = start.placed(config, start.initial_variables(config, detector, weights))
-    program.step.trace(state, loader.train_batches(run.dataset, config)[run.done])
-    return state
+    batches = loader.train_batches(run.dataset, config)
+    program.step.trace(state, batches[run.done])
+    return state, batches
 
 
 def train(
@@ -97,8 +101,8 @@ def train(
     if done:
         log.info("Resuming at step %d.", done)
     model, train_step = program = program_for(config)
-    state = first_state(run, read_weights, program)
-    model.variables, batches = state.for_inference(config), loader.train_batches(dataset, config)
+    state, batches = prepare(run, read_weights, program)
+    model.variables = state.for_inference(config)
     _describe(model, dataset, scored)
 
     with contextlib.ExitStack() as stack:
