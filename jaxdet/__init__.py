@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jaxdet import ops, probe, sweeps
     from jaxdet.analysis import analyse
     from jaxdet.api import export, load, load_config, train
+    from jaxdet.cluster import join_hosts
     from jaxdet.config import default_config
     from jaxdet.data.splits import open_dataset
     from jaxdet.errors import UserError
@@ -26,6 +27,7 @@ __all__ = [
     "analyse",
     "default_config",
     "export",
+    "join_hosts",
     "load",
     "load_config",
     "open_dataset",
@@ -47,6 +49,7 @@ _HOMES = {
     "analyse": "analysis",
     "default_config": "config",
     "export": "api",
+    "join_hosts": "cluster",
     "load": "api",
     "load_config": "api",
     "open_dataset": "data.splits",

@@ -1,5 +1,7 @@
 """The Python entry points. The commands call these same functions."""
 
+import functools
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdet import config_files, devices
+from jaxdet import config_files, devices, hosts
 from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
 from jaxdet.data import tiles
@@ -24,7 +26,7 @@ from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
-from jaxdet.training import loop
+from jaxdet.training import loop, planning
 from jaxdet.training.checkpoints import read_variables, saved_steps
 from jaxdet.training.eval_data import sample_images
 from jaxdet.training.start import stored_weights
@@ -83,19 +85,25 @@ def train(
     config: ConfigDict | PathLike, workdir: PathLike, *, overrides: Overrides | None = None
 ) -> Model:
     """Train and evaluate, or resume. Returns the model that `load(workdir)` gives."""
+    tune_process()
+    hosts.on_main(Workdir(workdir).check_free)
     run = plan(config, workdir, overrides)
     loop.train(run, initial_weights)
-    return load(workdir, config=run.config)
+    best: Any = functools.partial(read_variables, run.workdir, "best", uses_average(run.config))
+    step, variables = hosts.on_main(lambda: list(best()))
+    weights = Weights(os.fspath(workdir), variables, run.config.data.class_names)
+    return _fitted(complete(run.config), weights, step)
 
 
 def plan(
     config: ConfigDict | PathLike, workdir: PathLike, overrides: Overrides | None = None
-) -> loop.Plan:
+) -> planning.Plan:
     """What `train` would run."""
     tune_process()
     folder = Workdir(workdir)
-    folder.check_usable()
-    begun = folder.read_config() if saved_steps(folder) else None
+    hosts.on_main(folder.check_usable)
+    stored = hosts.on_main(lambda: json.dumps(folder.read_config() if saved_steps(folder) else {}))
+    begun = json.loads(stored)
     if is_pipeline(config):
         project = read_project(config, overrides or {})
         project.require("train", "eval", "label_map")
@@ -106,7 +114,7 @@ def plan(
     else:
         config = _given(config, overrides, begun=begun)
     foreign.prepare_training(config, begun["train"].get("seen", 0) if begun else None)
-    return loop.plan(config, folder)
+    return planning.plan(config, folder)
 
 
 def initial_weights(config: ConfigDict) -> Weights:
@@ -195,7 +203,7 @@ def _fitted(config: ConfigDict, weights: Weights, step: int = 0) -> Model:
         weights = weights._replace(variables=only(weights.variables, wanted))
     check_fit(weights, wanted)
     check_sizes(config, model.detector)
-    model.variables = jax.device_put(weights.variables, devices.replicated())
+    model.variables = jax.device_put(weights.variables, devices.replicated(local=True))
     return model
 
 

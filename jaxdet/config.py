@@ -91,6 +91,8 @@ class DataSettings(SourceOptions):
     mask_side: Annotated[int, pydantic.Field(ge=8, le=512)] = SIDE  # Of their squares.
     paste: PasteRule = "exact"  # How a predicted mask is laid over its box.
     workers: Natural = 0  # Loader threads. 0: half the cores, up to 16.
+    timeout: Positive = 600.0  # Seconds without a batch, after which the loader counts as stuck.
+    allow_edits: bool = False  # True: a run resumes though labels or image files were edited.
     cache_mb: Natural = 512  # A training split that fits in this is decoded only once.
     # These are filled in from the data.
     class_names: tuple[str, ...] = ()
@@ -111,9 +113,12 @@ class TrainSettings(Settings):
     min_steps: Count = 1200
     batch_size: Count = 8
     accumulate: Count = 1  # The batch passes through the network in this many parts.
+    fsdp: bool = False  # True: each device holds a part of the weights and the optimiser's state.
+    deterministic: bool = False  # True: a GPU repeats its results bit for bit, as a CPU does.
     freeze: Names = ()  # Patterns of variables that stay as they start.
     frozen_norm: bool = False  # True: so does every batch norm.
     norm_warmup: bool = False  # True: batch norm's momentum ramps up, as that of `ema` does.
+    norm_splits: Count = 1  # Batch norm takes its statistics in so many parts of the batch.
     ema: Decay = 0.0  # Above 0, a moving average of the variables is what is scored and loaded.
     l1: Factors = ()  # Weights of penalties in the loss, by pattern.
     l2: Factors = ()

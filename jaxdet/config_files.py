@@ -6,7 +6,6 @@ import inspect
 import itertools
 import os
 import runpy
-import sys
 import textwrap
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,8 +16,11 @@ from ml_collections import ConfigDict
 
 from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError, suggest
+from jaxdet.parts import allow_imports_from
 
 Overrides = Mapping[str, Any]
+
+files_run: set[Path] = set()  # Unlike modules, they leave no other trace for a run's record.
 
 
 def builtin_configs() -> dict[str, Path]:
@@ -90,11 +92,9 @@ def _find(name: str | os.PathLike[str]) -> tuple[Path, str]:
 @contextlib.contextmanager
 def _running(path: Path) -> Iterator[dict[str, Any]]:
     """What a file defines. It is the user's, so whatever it raises is theirs to mend."""
-    if (
-        path not in builtin_configs().values()
-        and (folder := str(path.absolute().parent)) not in sys.path
-    ):
-        sys.path.append(folder)  # As for a script, modules beside it can be imported and named.
+    if path not in builtin_configs().values():
+        allow_imports_from(os.getcwd(), str(path.absolute().parent))
+    files_run.add(path.absolute())
     try:
         yield runpy.run_path(str(path))
     except UserError as error:

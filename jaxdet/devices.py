@@ -1,24 +1,74 @@
 """The device mesh. One device is a mesh of one."""
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxdet.errors import UserError
 
-def mesh() -> Mesh:
+_WORTH_SHARDING = 1024  # Numbers in an array.
+
+
+def mesh(local: bool = False) -> Mesh:
+    """Of all devices, process by process, for training; or of this process's, for inference."""
+    every = sorted(jax.devices(), key=lambda device: device.process_index)
     # Not `jax.make_mesh`, whose explicit axes break batched gathers.
-    return Mesh(jax.devices(), ("data",))
+    return Mesh(jax.local_devices() if local else every, ("data",))
 
 
-def replicated() -> NamedSharding:
-    return NamedSharding(mesh(), PartitionSpec())
+def replicated(local: bool = False) -> NamedSharding:
+    return NamedSharding(mesh(local), PartitionSpec())
 
 
 def by_image() -> NamedSharding:
     """Splits the first axis over the devices."""
     return NamedSharding(mesh(), PartitionSpec("data"))
+
+
+def by_weight(array: Any) -> NamedSharding:
+    """Splits the longest axis that the devices can share. A small array stays whole."""
+    fitting = [axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0]
+    if not fitting or array.size < _WORTH_SHARDING:
+        return replicated()
+    longest = max(fitting, key=array.shape.__getitem__)
+    return NamedSharding(mesh(), PartitionSpec(*[None] * longest, "data"))
+
+
+def spread(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Of one that all processes have. `jax.device_put` would first compare their copies."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
+
+
+def on_host(tree: Any) -> Any:
+    """A copy in NumPy's arrays. If other processes hold parts of it, they must all call this."""
+
+    def whole(x: jax.Array) -> Any:
+        is_here = x.is_fully_addressable or x.is_fully_replicated
+        return x if is_here else multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.tree.map(np.array, jax.device_get(jax.tree.map(whole, tree)))
+
+
+def compiler_options(deterministic: bool) -> dict[str, Any]:
+    """A GPU otherwise picks kernels by timing them, and sums in no fixed order."""
+    return {"xla_gpu_deterministic_ops": True} if deterministic else {}
+
+
+@contextlib.contextmanager
+def explaining_memory(advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX's fast path raises the second.
+        found = re.search(r"(Out of memory|RESOURCE_EXHAUSTED: (?!Out of)).*", str(error))
+        if isinstance(error, UserError) or not found:
+            raise
+        raise UserError(f"A device has run out of memory: {found[0]}\n{advice()}") from error
 
 
 def per_image(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,5 +92,5 @@ def per_image(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def round_up(batch_size: int) -> int:
-    """The least batch size from this one on that the devices can share."""
-    return -(-batch_size // jax.device_count()) * jax.device_count()
+    """The least batch size from this one on that this process's devices can share."""
+    return -(-batch_size // jax.local_device_count()) * jax.local_device_count()

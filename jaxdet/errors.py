@@ -3,6 +3,8 @@
 import contextlib
 import difflib
 import logging
+import signal
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 
 
@@ -12,6 +14,29 @@ class UserError(ValueError):
 
 class DivergedError(UserError):
     """A loss or a gradient is not finite. A sweep records it, and goes on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, once the run has come to a place where it can stop."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+@contextlib.contextmanager
+def blaming(title: str) -> Iterator[None]:
+    """Whatever goes wrong within, in a user's code as a rule, becomes a message with its place."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{title}: {type(error).__name__}: {error}\nThat was raised in {place.filename}, "
+            f"line {place.lineno}."
+        ) from error
 
 
 @contextlib.contextmanager

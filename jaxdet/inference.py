@@ -1,6 +1,5 @@
 """A detector with its variables: predicts on images, and scores itself on a dataset."""
 
-import collections
 import copy
 import functools
 import itertools
@@ -14,12 +13,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
-from jaxdet import detectors, devices, evaluation, fusion
+from jaxdet import detectors, devices, evaluation, fusion, hosts
 from jaxdet.config import protocols_of
 from jaxdet.conventions import detection_limit
 from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.masks import Rle
+from jaxdet.data.prefetching import prefetched
 from jaxdet.errors import UserError
 from jaxdet.evaluation.coco import PROPOSAL_COUNTS, best_of_each_class
 from jaxdet.evaluation.masks import MaskScores
@@ -94,17 +94,18 @@ def _infer(
     return detector.decode(outputs, sizes), {} if truth is None else losses(outputs, truth)
 
 
-def _compiled(detector: Detector) -> Any:
+def _compiled(detector: Detector, config: ConfigDict) -> Any:
     # Each device works through its own images, so NMS gathers nothing from the others.
     whole, share = PartitionSpec(), devices.by_image().spec
     return jax.jit(
         jax.shard_map(
             functools.partial(_infer, detector),
-            mesh=devices.mesh(),
+            mesh=devices.mesh(local=True),
             in_specs=(whole, whole, share, share, share),
             out_specs=share,
             check_vma=False,
-        )
+        ),
+        compiler_options=devices.compiler_options(config.train.deterministic),
     )
 
 
@@ -130,7 +131,9 @@ class Model:
             self.class_names = ("object",)
         ids, count = config.data.class_ids, len(self.class_names)
         self.class_ids = ids if len(ids) == count else tuple(range(1, 1 + count))
-        self._inferences = {detection_limit(config.data.max_objects): _compiled(self.detector)}
+        self._inferences = {
+            detection_limit(config.data.max_objects): _compiled(self.detector, config)
+        }
         self._prepare = getattr(detectors.find(config.model.name), "prepare", None)
         self._prepared: tuple[list[Tensor], Variables] = [], {}
 
@@ -144,7 +147,7 @@ class Model:
             config = copy.deepcopy(self.config)
             config.data.max_objects = objects
             self._inferences[limit] = _compiled(
-                detectors.build(config, len(config.data.class_names))
+                detectors.build(config, len(config.data.class_names)), config
             )
         return self._inferences[limit]
 
@@ -155,7 +158,7 @@ class Model:
         arrays, (known, _) = jax.tree.leaves(self.variables), self._prepared
         if not known or len(arrays) != len(known) or not all(map(operator.is_, arrays, known)):
             prepared = jax.device_put(
-                self._prepare(self.config, self.variables), devices.replicated()
+                self._prepare(self.config, self.variables), devices.replicated(local=True)
             )
             # NumPy's arrays can change in place, so they are never known.
             self._prepared = [x for x in arrays if isinstance(x, jax.Array)], prepared
@@ -165,9 +168,10 @@ class Model:
         """The most that NMS keeps in an image or a tile, where one holds up to `objects`."""
         count = devices.round_up(1)
         images, sizes = blank_images(self.config).repeat(count, 0), np.zeros((count, 2), np.int32)
-        found, _ = self._inference(objects).eval_shape(
-            self._running(), self.step, images, sizes, None
+        known = (
+            self._running() if self.variables else abstract_variables(self.config, self.detector)
         )
+        found, _ = self._inference(objects).eval_shape(known, self.step, images, sizes, None)
         return found.valid.shape[1]
 
     def predict(self, images: Iterable[np.ndarray], threshold: float = 0.0) -> list[Instances]:
@@ -243,18 +247,39 @@ class Model:
 
         Masks are scored and dropped image by image. `each` sees them before that: it is called with
         every image's index and detections, in any order.
+
+        Several processes must all call this. Each takes a share of the images, which is all that
+        its `each` sees, and gets the result for the whole.
         """
         if not isinstance(dataset, Dataset):
             raise UserError("evaluate takes a dataset: give it jaxdet.open_dataset(path, split).")
         class_names, settings = self.config.data.class_names, self.config.eval
         dataset = self.for_scoring(dataset)
-        objects = dataset.most_objects()
-        limit = settings.max_detections or detection_limit(objects)
-        kept, totals, count = {}, collections.defaultdict[str, float](float), 0
-        most = max(limit, *PROPOSAL_COUNTS) if "proposals" in self.protocols else limit
+        limit = settings.max_detections or detection_limit(dataset.most_objects())
+        shares = hosts.on_each(lambda: self._evaluate_share(dataset, limit, each))
+        truths = [dataset.truth(index) for index in range(len(dataset))]
+        detections = [Instances(**fields) for share in shares for fields in share["found"]]
+        scores = evaluation.score(
+            truths, detections, class_names, self.protocols, settings.voc_iou, limit
+        )
         masks = MaskScores(class_names, limit)
-        for index, group in itertools.groupby(self._views(dataset), key=lambda row: row[0].image):
-            views, parts, losses = zip(*group, strict=True)
+        for share in shares:
+            masks.absorb(share["masks"])
+        losses = [terms for share in shares for terms in share["losses"]]
+        means = {name: sum(t[name] for t in losses) / len(losses) for name in losses[0]}
+        return Evaluation(scores | masks.scores(), means, detections)
+
+    @devices.explaining_memory(lambda: "Lower eval.batch_size. A run resumes with any value of it.")
+    def _evaluate_share(
+        self, dataset: Dataset, limit: int, each: Callable[[int, Instances], None] | None
+    ) -> dict[str, Any]:
+        settings, objects = self.config.eval, dataset.most_objects()
+        most = max(limit, *PROPOSAL_COUNTS) if "proposals" in self.protocols else limit
+        own, masks = hosts.share(len(dataset)), MaskScores(self.config.data.class_names, limit)
+        kept, losses = {}, list[dict[str, float]]()
+        rows = self._views(dataset, own) if own else ()
+        for index, group in itertools.groupby(rows, key=lambda row: row[0].image):
+            views, parts, terms = zip(*group, strict=True)
             if settings.flip or settings.scales:  # The losses stay those of the plain view.
                 image = dataset.records[index].pixels()
                 parts = (*self._averaged([v.tile.cut(image) for v in views], objects),)
@@ -265,25 +290,19 @@ class Model:
                 masks.add(index, *dataset.outlined_truth(index), found, rles)
             if each:
                 each(index, found)
-            kept[index] = found.replace(masks=None)
-            for name in losses[0]:
-                totals[name] += sum(terms[name] for terms in losses)
-            count += len(views)
-        indices = range(len(dataset))
-        truths, detections = [dataset.truth(i) for i in indices], [kept[i] for i in indices]
-        scores = evaluation.score(
-            truths, detections, class_names, self.protocols, settings.voc_iou, limit
-        )
-        means = {name: total / count for name, total in totals.items()}
-        return Evaluation(scores | masks.scores(), means, detections)
+            kept[index] = vars(found.replace(masks=None))
+            losses += terms
+        return dict(found=[kept[index] for index in own], losses=losses, masks=masks.verdicts())
 
-    def _views(self, dataset: Dataset) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
-        """Each image or tile, with its detections and its losses."""
+    def _views(
+        self, dataset: Dataset, indices: range
+    ) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
+        """Each of those images or their tiles, with its detections and its losses."""
         data, infer = self.config.data, self._inference(dataset.most_objects())
         size, variables = devices.round_up(self.config.eval.batch_size), self._running()
         pad_to, tiling = self.config.eval.pad_to, tiles.Tiling.of(self.config)
-        batches = loader.eval_batches(dataset, data, size, pad_to, tiling)
-        with loader.prefetched(batches, data.workers) as stream:
+        batches = loader.eval_batches(dataset, data, size, pad_to, tiling, indices)
+        with prefetched(batches, data) as stream:
             for batch, views in stream:
                 results = infer(variables, self.step, batch.images, batch.sizes, batch.truth)
                 found, losses = jax.device_get(results)

@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Annotated, Any
 
@@ -101,6 +102,15 @@ def watch_imports(allowed: Container[str] | None = None) -> Iterator[set[str]]:
         _watch.reset(token)
 
 
+def allow_imports_from(*folders: str) -> None:
+    """For when the user's own code is about to run, and no sooner.
+
+    Libraries try to import modules that they can do without, and the working directory may be
+    someone else's workdir.
+    """
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
 def import_named(name: str) -> Any:
     """The module or object at an import path."""
     seen, allowed = _watch.get((set(), None))
@@ -110,6 +120,7 @@ def import_named(name: str) -> Any:
             "(trust_code=True), or give the run's --config again."
         )
     seen.add(name)
+    allow_imports_from(os.getcwd())
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

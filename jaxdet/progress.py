@@ -13,14 +13,21 @@ import rich.progress
 class Progress:
     """Of `steps` units of work, each of `batch_size` images."""
 
-    def __init__(self, start: int, steps: int, batch_size: int = 1, unit: str = "step") -> None:
+    def __init__(
+        self, start: int, steps: int, batch_size: int = 1, unit: str = "step", is_shown: bool = True
+    ) -> None:
         self._steps, self._batch_size, self._unit = steps, batch_size, unit
         # A bar in a notebook is a widget. Without those, it gets a pipe's lines.
         jupyter = None if importlib.util.find_spec("ipywidgets") else False
         console = rich.console.Console(
-            stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=jupyter
+            stderr=True,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            force_jupyter=jupyter,
+            quiet=not is_shown,
         )
-        self._live = sys.stderr.isatty() or console.is_jupyter
+        self._live = is_shown and (sys.stderr.isatty() or console.is_jupyter)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),
             rich.progress.MofNCompleteColumn(),

@@ -1,5 +1,6 @@
 """The cache folder, and process-wide tuning, which the entry points ask for and no import does."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -42,6 +43,18 @@ def keeps_freed_memory() -> bool:
     return on_cpu and platform.libc_ver()[0] == "glibc"
 
 
+def _drop_unfinished(folder: Path) -> None:
+    """Programs that a kill or a full disk has left in JAX's cache with no date.
+
+    It would warn of them on every compilation, and keep nothing more.
+    """
+    with contextlib.suppress(OSError):
+        names = set(os.listdir(folder))
+        for name in names:
+            if name.endswith("-cache") and name.removesuffix("cache") + "atime" not in names:
+                (folder / name).unlink()
+
+
 @functools.cache
 def tune_process() -> None:
     """Keep freed memory, and keep compiled programs. Works best before JAX starts its threads."""
@@ -56,6 +69,7 @@ def tune_process() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a large step frees more than any int could say.
     cv2.setNumThreads(0)  # The loader has its own threads; OpenCV's would only spin beside XLA's.
     if jax.config.values["jax_compilation_cache_dir"] is None:
+        _drop_unfinished(cache_dir() / "xla")
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", 2**31)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

@@ -57,7 +57,7 @@ def main() -> None:
                 if step >= WARM_UP:
                     kind = f"{name} | {batch.truth.valid.shape[1]:,}"
                     seconds.setdefault(kind, []).append(time.perf_counter() - begin)
-        jaxdet.Model(config, state.for_inference(config)).evaluate(crowded)
+        jaxdet.Model(config, state.average or state.variables).evaluate(crowded)
 
     print("| The dataset | Rows in the batch | Step |\n| --- | --- | --- |")
     for kind, times in sorted(seconds.items(), key=lambda item: np.median(item[1])):

@@ -24,7 +24,7 @@ from jaxdet.errors import UserError
 from jaxdet.inference import abstract_variables, check_sizes
 from jaxdet.structs import Instances
 from jaxdet.training import start
-from jaxdet.training.step import make_step
+from jaxdet.training.step import abstract_state, make_step
 from jaxdet.transfer import Weights
 from jaxdet.viz import plots
 from jaxdet.viz.drawing import draw, encode, sheet
@@ -98,7 +98,7 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     detector = detectors.build(config, len(training.class_names))
     check_sizes(config, detector, training=True)
     first = loader.train_batches(training, config)[0]
-    make_step(config, detector).trace(start.abstract_state(config, detector), first)
+    make_step(config, detector).trace(abstract_state(config, detector), first)
     boxes, views = audit.placed_boxes(training, config.data)
     grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
     whole = copy.deepcopy(config)
@@ -119,9 +119,11 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
 def try_network(config: ConfigDict) -> int:
     """Trace a training step without data, for `init.classes`. Gives the count of parameters."""
     config = copy.deepcopy(config)
-    config.train.update(steps=config.train.steps or 1, batch_size=devices.round_up(1), accumulate=1)
+    config.train.update(
+        steps=config.train.steps or 1, batch_size=devices.round_up(1), accumulate=1, norm_splits=1
+    )
     detector = detectors.build(config, config.init.classes)
-    state, side = start.abstract_state(config, detector), config.data.mask_side
+    state, side = abstract_state(config, detector), config.data.mask_side
     truth = Instances.of([0, 0, 1, 1], [0], masks=np.ones((1, side, side), np.uint8))
     example = Example("", np.zeros((*config.data.size, 3), np.uint8), truth)
     item, _ = loader.place(example, config.data, canvases.canvas_for(config.data.size, config.data))

@@ -10,7 +10,7 @@ from pathlib import Path
 import cv2
 from ml_collections import ConfigDict
 
-from jaxdet import api
+from jaxdet import api, hosts
 from jaxdet.api import load_config
 from jaxdet.cli.exporting import export
 from jaxdet.cli.models import load_model
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 def train(flags: Namespace) -> None:
     overrides = flags.overrides | ({"init.names": flags.names} if flags.names else {})
     model = api.train(flags.config, flags.workdir, overrides=overrides)
-    for split in model.config.data.eval_splits:
+    for split in model.config.data.eval_splits if hosts.is_main() else ():
         if scores := read_scores(Workdir(flags.workdir), model.step, split):
             print_model_scores(scores, model, f"Step {model.step} on '{split}'")
 

@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
-from jaxdet import api
+from jaxdet import api, devices
 from jaxdet.cli.models import load_model
 from jaxdet.data.converting import check_destination
 from jaxdet.errors import UserError
@@ -59,7 +59,8 @@ def _as_workdir(flags: Namespace, path: Path) -> list[Path]:
         raise UserError("--format=workdir takes --workdir and --checkpoint, and no --weights.")
     check_destination(path)
     model, workdir = load_model(flags), Workdir(path)
-    with workdir.claim(), checkpoints.writer(workdir, model.config) as manager:
+    trees = devices.on_host(start.placed(model.config, model.variables).trees())
+    with workdir.claim():
         workdir.write_config(model.config)
-        checkpoints.save(manager, model.step, start.placed(model.config, model.variables), None)
+        checkpoints.write(workdir, checkpoints.Checkpoint(model.step, trees, []))
     return [path]

@@ -127,6 +127,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         sub.add_argument(
             "--trust_code", action="store_true", help="import the modules that the workdir names"
         )
+    for sub in (train, evaluate):
+        group = sub.add_argument_group("several processes (Slurm and MPI fill these in)")
+        group.add_argument(
+            "--coordinator_address", metavar="HOST:PORT", help="where process 0 listens"
+        )
+        group.add_argument("--num_processes", type=int, metavar="N", help="1: this one runs alone")
+        group.add_argument("--process_id", type=int, metavar="K", help="counted from 0")
     for sub in (evaluate, report):
         sub.add_argument(
             "--split", metavar="NAME", help="default: the run's first evaluation split"

@@ -3,12 +3,12 @@
 import argparse
 import io
 import logging
-import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from jaxdet.cli.flags import SHORTHANDS, parsers
-from jaxdet.errors import UserError, suggest
+from jaxdet.errors import Interrupted, UserError, suggest
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -51,19 +51,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("jaxdet")
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS remark on their own affairs.
+    # Orbax and TFDS remark on their own affairs, and print the faults that they also raise.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class may have a name that it cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         flags = parse(sys.argv[1:] if argv is None else argv)
-        sys.path.append(os.getcwd())  # For the modules that a config names.
-        from jaxdet.cli import commands  # After parsing, so that --help answers at once.
+        from jaxdet.cli import commands, together  # After parsing, so that --help answers at once.
+    except (UserError, KeyboardInterrupt) as error:
+        return _status_of(error)
 
-        commands.COMMANDS[flags.command](flags)
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    try:
+        with together.joined(flags):
+            commands.COMMANDS[flags.command](flags)
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        return together.leave(_status_of(error))
     return 0
+
+
+def _status_of(error: BaseException) -> int:
+    """Prints it too."""
+    if isinstance(error, KeyboardInterrupt):
+        print("Interrupted.", file=sys.stderr)
+        return 128 + (error.number if isinstance(error, Interrupted) else signal.SIGINT)
+    print(f"error: {error}", file=sys.stderr)
+    return 2

@@ -6,10 +6,12 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
-from jaxdet import api, evaluation
+from jaxdet import api, evaluation, hosts
 from jaxdet.cli.models import load_model
 from jaxdet.cli.tables import print_model_scores, print_scores
 from jaxdet.config import complete
@@ -27,6 +29,7 @@ from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.structs import Instances
 from jaxdet.training import eval_data
+from jaxdet.training.provenance import fingerprint
 from jaxdet.training.scoring import await_checkpoint, follow
 from jaxdet.training.workdir import Workdir
 
@@ -62,12 +65,14 @@ def _score_model(flags: Namespace, results_file: Path | None) -> dict[str, float
         if not flags.names:
             project.require("label_map")
     model = load_model(flags)
+    hosts.check_same({"the checkpoint": model.step, "the overrides": flags.overrides})
     if (results_file or flags.valid) and model.class_names != model.config.data.class_names:
         raise UserError("Result files need classes, and proposals have none. Use predict.")
     if output := flags.valid and Output(Path(flags.valid).expanduser()):
         output.check(valid.file_names(model.class_names), [])
     needs_labels = flags.json or flags.errors or flags.against or not (results_file or output)
     split, dataset = _to_score(flags, model, may_lack_labels=not needs_labels)
+    hosts.check_same({f"the split '{split}'": fingerprint(dataset)})
     results, scores = coco.Results(dataset) if results_file else None, dict[str, float]()
 
     def record(index: int, found: Instances) -> None:
@@ -84,10 +89,11 @@ def _score_model(flags: Namespace, results_file: Path | None) -> dict[str, float
         log.warning("The split '%s' has no labels: its results are written, but not scored.", split)
         detections = _detect(model, dataset, record)
     if results and results_file:
-        results_file.parent.mkdir(parents=True, exist_ok=True)
-        results.write(results_file)
-    for name, content in valid.result_files(dataset, detections).items() if output else ():
-        output.write(name, content)
+        others = hosts.on_each(lambda: b"" if hosts.is_main() else results.rows())
+        _write_results(results_file, results, others)
+    if output and hosts.is_main():
+        for name, content in valid.result_files(dataset, detections).items():
+            output.write(name, content)
     return scores | _analyse(flags, split, dataset, detections, model.config)
 
 
@@ -136,6 +142,15 @@ def _analyse(
     return figures
 
 
+@hosts.main_only
+def _write_results(file: Path, results: coco.Results, others: list[bytes]) -> None:
+    for rows in others:
+        results.extend(rows)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    results.write(file)
+
+
+@hosts.main_only
 def _write_scores(file: Path | None, scores: dict[str, float]) -> None:
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -149,6 +164,8 @@ def _follow(flags: Namespace, scores_file: Path | None) -> None:
         raise UserError(
             "--follow takes a --workdir, and no --results, --valid, --checkpoint or analysis."
         )
+    if jax.process_count() > 1:
+        raise UserError("--follow runs in one process. Start just one.")
     if not flags.timeout >= 0:
         raise UserError(f"--timeout is {flags.timeout}. Give the seconds to wait.")
     workdir = Workdir(flags.workdir)
@@ -162,12 +179,16 @@ def _follow(flags: Namespace, scores_file: Path | None) -> None:
 def _detect(
     model: Model, dataset: Dataset, each: Callable[[int, Instances], None]
 ) -> list[Instances]:
-    detections, size = list[Instances](), model.config.eval.batch_size
-    for start in range(0, len(dataset), size):
-        for found in model.predict(r.pixels() for r in dataset.records[start : start + size]):
-            each(len(detections), found)
-            detections.append(found.replace(masks=None))
-    return detections
+    def own_share() -> list[dict[str, Any]]:
+        own, size, kept = hosts.share(len(dataset)), model.config.eval.batch_size, []
+        for chunk in (own[start : start + size] for start in range(0, len(own), size)):
+            images = (dataset.records[index].pixels() for index in chunk)
+            for index, found in zip(chunk, model.predict(images), strict=True):
+                each(index, found)
+                kept.append(vars(found.replace(masks=None)))
+        return kept
+
+    return [Instances(**fields) for share in hosts.on_each(own_share) for fields in share]
 
 
 def _to_score(flags: Namespace, model: Model, may_lack_labels: bool) -> tuple[str, Dataset]:

@@ -1,11 +1,9 @@
 """Batches of fixed shape. A training batch is a pure function of the seed and the step."""
 
-import contextlib
 import functools
-import os
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import grain
 import jax
@@ -19,6 +17,7 @@ from jaxdet.data.decoded import cached_reader
 from jaxdet.data.geometry import Placement, crop
 from jaxdet.data.images import Size
 from jaxdet.data.sampling import Epoch, repeat_factors
+from jaxdet.errors import blaming, printable
 from jaxdet.structs import Batch
 
 _WHOLE = tiles.Tiling()
@@ -55,20 +54,42 @@ def collate(items: Sequence[Batch], rows: int, batch_size: int) -> Batch:
     return jax.tree.map(lambda *fields: np.stack(fields), *padded)
 
 
-def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batch]:
-    """An endless sequence whose item `k` is the batch of step `k`.
+class _Drawn(NamedTuple):
+    item: Batch
+    boxes: int  # The rows that it needs.
+    images: list[int]  # Those that went into it.
 
-    Images that share a canvas have their own sequence, and take turns in proportion to its length.
-    """
+
+def train_batches(
+    dataset: Dataset, config: ConfigDict, share: range | None = None
+) -> grain.MapDataset[Batch]:
+    """An endless sequence whose item `k` is the batch of step `k`, or just those rows of it."""
+    distinct = np.unique(dataset.box_counts())
+
+    def batch(drawn: list[_Drawn]) -> Batch:
+        rows = padded_count(max(one.boxes for one in drawn), distinct)
+        return collate([one.item for one in drawn], rows, len(drawn))
+
+    return _draws(dataset, config, share or range(config.train.batch_size)).map(batch)
+
+
+def image_names(dataset: Dataset, config: ConfigDict, step: int, share: range) -> list[str]:
+    """Those behind some rows of a batch, with any that an augmentation mixed in."""
+    drawn = _draws(dataset, config, share)[step]
+    return [printable(dataset.records[index].name) for one in drawn for index in one.images]
+
+
+def _draws(dataset: Dataset, config: ConfigDict, share: range) -> grain.MapDataset:
+    """Images that share a canvas have their own sequence. Those take turns, by their lengths."""
     data, counts, batch_size = config.data, dataset.box_counts(), config.train.batch_size
     augment = pipeline(data.augment, dataset.class_names)
     factors, read = repeat_factors(dataset, data.repeat_threshold), cached_reader(dataset, data)
     whole = Epoch(factors)
-    is_tiled, distinct = bool(tiles.tile_size(data)), np.unique(counts)
+    is_tiled = bool(tiles.tile_size(data))
 
     def prepare(
         epoch: Epoch, canvas: Size, turn: tuple[int, int], rng: np.random.Generator
-    ) -> tuple[Batch, int]:
+    ) -> _Drawn:
         step, slot = turn
         indices, canvas = [epoch.image(slot, rng)], canvases.drawn(config, step) or canvas
 
@@ -76,15 +97,17 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
             indices.append(whole.image(int(rng.integers(len(whole))), rng))
             return read(indices[-1])
 
-        example = augment(read(indices[0]), rng, another, canvas)
-        # The annotated count picks the padding, so a batch's shape is known without its pixels.
+        with blaming(f"The loader failed on {dataset.records[indices[0]].name}"):
+            example = augment(read(indices[0]), rng, another, canvas)
+            item, _ = place(example, data, canvas)
+        # The annotated count picks the padding, so that a crop seldom changes a batch's shape.
         # That of a large image says nothing about one tile.
         annotated = 0 if is_tiled else counts[indices].sum()
-        return place(example, data, canvas)[0], max(annotated, len(example.truth.labels))
+        return _Drawn(item, max(annotated, len(example.truth.labels)), indices)
 
-    def batch(pairs: Sequence[tuple[Batch, int]]) -> Batch:
-        items, needed = zip(*pairs, strict=True)
-        return collate(items, padded_count(max(needed), distinct), len(items))
+    def rows(examples: grain.MapDataset, step: int) -> list[_Drawn]:
+        # An example's generator follows from its place in the whole batch, whoever loads it.
+        return [examples[step * batch_size + row] for row in share]
 
     streams, lengths = list[grain.MapDataset](), []
     for canvas, members in canvases.grouped(canvases.windows(dataset, data), data).items():
@@ -93,9 +116,8 @@ def train_batches(dataset: Dataset, config: ConfigDict) -> grain.MapDataset[Batc
         epoch = Epoch(own)
         order = grain.MapDataset.range(len(epoch)).seed((config.seed + len(streams)) % 2**32)
         turns = order.shuffle().repeat().map_with_index(lambda i, slot: (i // batch_size, slot))
-        # Grain overflows on the length of an endless sequence batched in ones.
-        examples = turns.random_map(functools.partial(prepare, epoch, canvas))[: 2**50]
-        streams.append(examples.batch(batch_size, batch_fn=batch))
+        examples = turns.random_map(functools.partial(prepare, epoch, canvas))
+        streams.append(grain.MapDataset.range(2**40).map(functools.partial(rows, examples)))
         lengths.append(len(epoch))
     return grain.MapDataset.mix(streams, lengths) if len(streams) > 1 else streams[0]
 
@@ -114,12 +136,12 @@ def eval_batches(
     batch_size: int,
     pad_to: int = 0,
     tiling: tiles.Tiling = _WHOLE,
+    indices: range | None = None,
 ) -> grain.MapDataset[tuple[Batch, Sequence[View]]]:
-    """Every image once, canvas by canvas: whole, or tile by tile. Rows with no view are filler."""
+    """Every image once, or those `indices`, canvas by canvas. Rows with no view are filler."""
     distinct = np.unique(dataset.box_counts())
-    pieces = [
-        (i, tile) for i, r in enumerate(dataset.records) for tile in tiles.cover(r.size, *tiling)
-    ]
+    indices = range(len(dataset)) if indices is None else indices
+    pieces = [(i, tile) for i in indices for tile in tiles.cover(dataset.records[i].size, *tiling)]
     # An image's tiles follow one another, so it is decoded once.
     recent, lock = functools.lru_cache(maxsize=2)(dataset.example), threading.Lock()
 
@@ -148,12 +170,3 @@ def eval_batches(
             for canvas, members in groups.items()
         ]
     )
-
-
-@contextlib.contextmanager
-def prefetched(batches: grain.MapDataset, workers: int) -> Iterator[Iterator[Any]]:
-    """Make batches ahead on threads; OpenCV does its work outside the interpreter's lock."""
-    threads = workers or min(16, max(1, (os.cpu_count() or 1) // 2))
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-    with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
-        yield iterator

@@ -83,6 +83,15 @@ class MaskScores:
             rows["verdict"] = _judge(*pair, crowd[theirs], ignored[:, theirs])
             self._rows[label] += rows.tobytes()
 
+    def verdicts(self) -> list[Any]:
+        """All that has been added, for another to absorb."""
+        return [self._objects, [[label, bytes(rows)] for label, rows in self._rows.items()]]
+
+    def absorb(self, verdicts: list[Any]) -> None:
+        self._objects += verdicts[0]
+        for label, rows in verdicts[1]:
+            self._rows[label] += rows
+
     def scores(self) -> dict[str, float]:
         present = np.flatnonzero(self._objects[:, 0]).tolist()
         precision = np.full((len(IOUS), len(RECALLS), len(present), len(_SIZES)), -1.0)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
@@ -157,12 +158,14 @@ class Conv(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Under a sharded `jit`, its statistics span the batch of all devices."""
+    """Its statistics span the batch of all devices, or each of its `splits` consecutive parts."""
 
     style: Style
 
     @nn.compact
-    def __call__(self, x: Image, train: bool, most_momentum: Tensor = None) -> Image:
+    def __call__(
+        self, x: Image, train: bool, most_momentum: Tensor = None, splits: int = 1
+    ) -> Image:
         shape, style = x.shape[-1:], self.style
         ones = nn.initializers.ones
         scale = self.param("scale", ones, shape) if style.norm_scale else jnp.ones(shape)
@@ -177,7 +180,12 @@ class BatchNorm(nn.Module):
                 "A batch norm that learns needs model.style.norm_epsilon above 0. Set it to 1e-5, "
                 "or leave train.frozen_norm on."
             )
-        y, *batch = normalize(x, scale, bias, style)
+        if splits == 1:
+            y, *batch = normalize(x, scale, bias, style)
+        else:
+            parts = x.reshape(splits, -1, *x.shape[1:])
+            y, *each = jax.vmap(lambda part: normalize(part, scale, bias, style))(parts)
+            y, batch = y.reshape(x.shape), [values.mean(0) for values in each]
         momentum: Tensor = style.norm_momentum
         momentum = momentum if most_momentum is None else jnp.minimum(momentum, most_momentum)
         for running, value in zip((mean, variance), batch, strict=True):
@@ -185,18 +193,15 @@ class BatchNorm(nn.Module):
         return y
 
 
-def warming_norms(step: Tensor) -> contextlib.AbstractContextManager:
-    """Within it, stored statistics span no more than the last tenth of the run so far.
+def norm_options(**options: Any) -> contextlib.AbstractContextManager:
+    """Within it, every batch norm is called with these keywords."""
 
-    At a momentum of 0.9997 they would otherwise hold their initial values for some 20,000 steps.
-    """
-
-    def limit(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    def given(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         if isinstance(context.module, BatchNorm) and context.method_name == "__call__":
-            return call(*args, **kwargs, most_momentum=step / (10 + step))
+            return call(*args, **kwargs, **options)
         return call(*args, **kwargs)
 
-    return nn.intercept_methods(limit)
+    return nn.intercept_methods(given)
 
 
 class ConvBlock(nn.Module):

@@ -30,7 +30,7 @@ def metrics(workdir: api.PathLike) -> pd.DataFrame:
 def state(workdir: api.PathLike, checkpoint: int | str = "latest", **options: Any) -> TrainState:
     """With `variables`, `optimizer` and `average`. `options` are those of `load`."""
     model = api.load(workdir, checkpoint=checkpoint, **options)
-    return start.resumed_state(model.config, model.detector, Workdir(workdir), model.step)
+    return start.resumed(model.config, model.detector, Workdir(workdir), model.step)[0]
 
 
 def batch(model: Model, step: int = 0, dataset: Dataset | None = None) -> Batch:

@@ -19,8 +19,9 @@ from jaxdet.sweeps import ranking, trials
 from jaxdet.sweeps.folder import SweepFolder
 from jaxdet.sweeps.spaces import MOST, Fields, Search, check_count
 from jaxdet.sweeps.trials import Trial
-from jaxdet.training import loop
+from jaxdet.training import loop, resuming
 from jaxdet.training.checkpoints import latest_step
+from jaxdet.training.planning import Plan
 from jaxdet.training.programs import Programs, signature
 from jaxdet.training.stopping import History
 
@@ -96,12 +97,13 @@ class _Runner:
                 folder.record(known)
             self._run(known[number], f"Trial {number} ({number + 1} of {count})", searcher)
 
-    def _plan(self, trial: Trial) -> loop.Plan:
+    def _plan(self, trial: Trial) -> Plan:
         config, workdir = trial.config(self._base, self._pinned), self._folder.workdir(trial)
         with _blaming(trial):
             run = api.plan(config, workdir.path)
             if not run.done and self._folder.outcome(trial).status == "diverged":
-                workdir.check_resumable(run.config)  # The verdict is that of its own config.
+                # The verdict is that of its own config.
+                resuming.check(workdir, run.config, run.fingerprints, run.done)
         return run
 
     def _check(self, every: Sequence[Trial], own: Sequence[Trial]) -> None:

@@ -1,18 +1,21 @@
 """The record of a run: `metrics.jsonl` and TensorBoard."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxdet.training.workdir import Workdir, replace_file
+from jaxdet import hosts
+from jaxdet.training.events import Events
+from jaxdet.training.workdir import Workdir, append, read_lines, sync, write_lines
+
+# TensorFlow's edges for a histogram: from 1e-12 to 1e20, each a tenth above the last.
+_EDGES = 1e-12 * 1.1 ** np.arange(774)
+_BINS = np.concatenate([-_EDGES[::-1], [0], _EDGES])
 
 
 def read_rows(workdir: Workdir) -> list[dict[str, float]]:
-    """A line that a crash cut short is passed over."""
-    text = workdir.metrics.read_text(encoding="utf-8") if workdir.metrics.exists() else ""
-    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("}\n")]
+    return read_lines(workdir.metrics)
 
 
 def read_scores(workdir: Workdir, step: int, split: str) -> dict[str, float]:
@@ -26,44 +29,42 @@ def last_step(workdir: Workdir) -> int:
 
 
 class Journal:
-    """Holds each step once: it forgets whatever came after the step that a run resumes at."""
+    """Of the steps after `start`. All processes call its methods, and the main one writes."""
 
     def __init__(self, workdir: Workdir, start: int) -> None:
         self._workdir, self._start = workdir, start
-        self._writers: dict[str, Any] = {}
-        kept = [row for row in read_rows(workdir) if row["step"] <= start]
-        replace_file(workdir.metrics, "".join(json.dumps(row) + "\n" for row in kept))
+        self._events = Events(workdir.tensorboard, start)
 
-    def _writer(self, split: str) -> Any:
-        from tensorboardX import SummaryWriter  # It imports PyTorch, where that is installed.
+    def rewind(self, splits: Iterable[str]) -> None:
+        """Forget whatever came after `start`, so that each step stands once. For the main one."""
+        rows = read_rows(self._workdir) if self._start else []
+        write_lines(self._workdir.metrics, [row for row in rows if row["step"] <= self._start])
+        for split in splits:
+            self._events.rewind(split)
 
-        if split not in self._writers:
-            folder = str(self._workdir.tensorboard / split)
-            self._writers[split] = SummaryWriter(folder, purge_step=self._start + 1)
-        return self._writers[split]
-
-    def scalars(self, step: int, by_split: Mapping[str, Mapping[str, float]]) -> None:
+    @hosts.main_only
+    def scalars(
+        self, step: int, by_split: Mapping[str, Mapping[str, float]], durable: bool = False
+    ) -> None:
+        """A line that a checkpoint goes with must be `durable`: best and patience rest on it."""
         row = {
             f"{split}/{name}": value
             for split, values in by_split.items()
             for name, value in values.items()
         }
-        with self._workdir.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **row}) + "\n")
+        append(self._workdir.metrics, json.dumps({"step": step, **row}).encode() + b"\n")
+        if durable:
+            sync(self._workdir.metrics)
         for split, values in by_split.items():
-            for name, value in values.items():
-                self._writer(split).add_scalar(name, value, step)
-            self._writer(split).flush()
+            self._events.add(split, step, "scalar", values)
 
+    @hosts.main_only
     def pictures(self, step: int, split: str, images: Sequence[np.ndarray]) -> None:
-        for i, image in enumerate(images):
-            self._writer(split).add_image(f"detections/{i}", image, step, dataformats="HWC")
+        named = {f"detections/{i}": image for i, image in enumerate(images)}
+        self._events.add(split, step, "image", named, dataformats="HWC")
 
+    @hosts.main_only
     def histograms(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
-        for name, values in arrays.items():
-            if np.isfinite(values).all():  # Else the step itself is about to say so.
-                self._writer("train").add_histogram(name, values, step)
-
-    def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
+        # Of one that is not finite, the step itself is about to say so.
+        finite = {name: values for name, values in arrays.items() if np.isfinite(values).all()}
+        self._events.add("train", step, "histogram", finite, bins=_BINS)

@@ -1,32 +1,32 @@
 """The training loop, for every detector."""
 
 import contextlib
+import functools
 import logging
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import grain
 import jax
-import numpy as np
-from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from jaxdet.data import audit, canvases, loader
-from jaxdet.data.dataset import Dataset
-from jaxdet.data.splits import SAMPLE, Splits
-from jaxdet.errors import DivergedError, UserError
-from jaxdet.inference import Model, check_sizes
-from jaxdet.nets.freezing import frozen_paths
+from jaxdet import devices, hosts
+from jaxdet.data import loader
+from jaxdet.data.prefetching import prefetched
+from jaxdet.data.splits import SAMPLE
+from jaxdet.errors import UserError
+from jaxdet.inference import check_sizes
 from jaxdet.progress import Progress
-from jaxdet.structs import Scalars
-from jaxdet.training import checkpoints, start, stopping
-from jaxdet.training.journal import Journal, read_scores
+from jaxdet.training import checkpoints, provenance, signals, start, stopping
+from jaxdet.training.feeding import fed
+from jaxdet.training.journal import Journal
 from jaxdet.training.monitoring import Monitor
+from jaxdet.training.planning import Plan, describe, memory_advice
 from jaxdet.training.programs import Program
+from jaxdet.training.saving import Saver
 from jaxdet.training.scoring import score_split
 from jaxdet.training.step import TrainState
-from jaxdet.training.workdir import Workdir
+from jaxdet.training.tally import Tally
 from jaxdet.transfer import Weights
 
 log = logging.getLogger(__name__)
@@ -34,44 +34,31 @@ log = logging.getLogger(__name__)
 ReadWeights = Callable[[ConfigDict], Weights]
 
 
-class Plan(NamedTuple):
-    """A run whose data is read, and whose config agrees with what its workdir holds."""
-
-    config: ConfigDict  # Resolved.
-    workdir: Workdir
-    dataset: Dataset
-    scored: dict[str, Dataset]
-    sampled: dict[str, Dataset]  # Scored too, but never judged by.
-    done: int  # The step of the latest checkpoint.
-
-
-def plan(config: ConfigDict, workdir: Workdir) -> Plan:
-    """It writes nothing."""
-    splits = Splits(config)
-    dataset = splits.for_training()
-    scored = {name: splits.for_scoring(name, dataset.class_names) for name in splits.eval_names}
-    config = start.resolve(config, dataset, scored)
-    sampled = {SAMPLE: splits.split(SAMPLE)} if config.eval.train_sample else {}
-    config.data.fingerprint = splits.fingerprint()
-    if done := checkpoints.latest_step(workdir):
-        workdir.check_resumable(config)
-    return Plan(config, workdir, dataset, scored, sampled, done)
-
-
 def prepare(
     run: Plan, read_weights: ReadWeights, program: Program
-) -> tuple[TrainState, grain.MapDataset]:
-    """The state to go on from, and all the batches, once the step takes them. It writes nothing."""
-    config, detector = run.config, program.model.detector
+) -> tuple[TrainState, checkpoints.Rows, grain.MapDataset]:
+    """The state to go on from, its unlogged metrics, and this process's share of the batches left.
+
+    The step is seen to take them, and nothing is written.
+    """
+    config, detector, size = run.config, program.model.detector, run.config.train.batch_size
     check_sizes(config, detector, training=True)
-    if run.done:
-        state = start.resumed_state(config, detector, run.workdir, run.done)
-    else:
+
+    def fresh() -> Any:
         weights = read_weights(config) if config.init.checkpoint else None
-        state = start.placed(config, start.initial_variables(config, detector, weights))
-    batches = loader.train_batches(run.dataset, config)
-    program.step.trace(state, batches[run.done])
-    return state, batches
+        return jax.device_get(start.initial_variables(config, detector, weights))
+
+    if run.done:
+        state, unlogged = start.resumed(config, detector, run.workdir, run.done)
+    else:
+        state, unlogged = start.placed(config, hosts.on_main(fresh)), []
+    shares = loader.train_batches(run.dataset, config, hosts.share(size))[run.done :]
+    with prefetched(shares[:1], config.data) as first:
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), next(first)
+        )
+    program.step.trace(state, batch)
+    return state, unlogged, shares
 
 
 def train(
@@ -80,118 +67,100 @@ def train(
     program_for: Callable[[ConfigDict], Program] = Program.of,
     is_hopeless: Callable[[stopping.History], bool] = lambda _: False,
 ) -> None:
-    """Train to `train.steps`, from the workdir's latest checkpoint if it has one.
+    """Train to `train.steps`, from the workdir's latest whole checkpoint if it has one.
 
     Args:
         read_weights: Opens `init.checkpoint`, which only a run at step 0 needs.
         program_for: May hand over what another run has compiled.
         is_hopeless: Judges the scores so far, and so may end the run.
     """
-    config, workdir, dataset, scored, sampled, done = run
-    steps, history = config.train.steps, stopping.history(workdir, config, done)
+    config, workdir, done, history = run.config, run.workdir, run.done, dict(run.history)
+    steps, periods = config.train.steps, (config.train.checkpoint_every, config.train.keep_every)
     if done >= steps or stopping.has_stalled(history, config):
-        how, limit = ("has finished", "steps") if done >= steps else ("stopped early", "patience")
-        with workdir.claim():
-            config.train.steps = workdir.read_config()["train"]["steps"]
-            workdir.write_config(config)  # The dataset may have moved.
-        log.info("%s %s, at step %d. To train on, raise train.%s.", workdir.path, how, done, limit)
+        hosts.on_main(lambda: _leave_finished(run))
         return
     if is_hopeless(history):
         return
     if done:
         log.info("Resuming at step %d.", done)
-    model, train_step = program = program_for(config)
-    state, batches = prepare(run, read_weights, program)
-    model.variables = state.for_inference(config)
-    _describe(model, dataset, scored)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(workdir.claim())
-        if checkpoints.latest_step(workdir) != done:
-            raise UserError(f"Another process has just trained in {workdir.path}. Run this again.")
-        workdir.write_config(config)
-        manager = stack.enter_context(checkpoints.writer(workdir, config))
-        journal = stack.enter_context(contextlib.closing(Journal(workdir, done)))
+        stack.enter_context(devices.explaining_memory(lambda: memory_advice(run)))
+        model, train_step = program = program_for(config)
+        state, unlogged, shares = prepare(run, read_weights, program)
+        describe(run, model, state.variables)
+        check = stack.enter_context(signals.deferred())
+        journal = Journal(workdir, done)
+        hosts.on_main(lambda: _take_over(run, journal, stack))
+        saver = stack.enter_context(Saver(workdir, config.train, done))
         monitor = stack.enter_context(Monitor(model, workdir, journal, done))
-        progress = stack.enter_context(Progress(done, steps, config.train.batch_size))
-        stream = stack.enter_context(loader.prefetched(batches[done:], config.data.workers))
-        recent, running = [], read_scores(workdir, done, "train").get("running_loss")
-        for step, batch in zip(range(done + 1, steps + 1), stream, strict=False):
+        progress = stack.enter_context(
+            Progress(done, steps, config.train.batch_size, is_shown=hosts.is_main())
+        )
+        batches = stack.enter_context(fed(shares, config.data, check))
+        tally = Tally(done, unlogged, run.running_loss, functools.partial(_images_of, run))
+        for step in range(done + 1, steps + 1):
+            with saver.on_fault(functools.partial(tally.checkpoint, state)):
+                batch = next(batches)
+            evaluating = step == steps or step % config.eval.every == 0
+            saving = evaluating or any(period and step % period == 0 for period in periods)
+            # A checkpoint comes with its scores. If scoring is cut short, this one is saved.
+            before = tally.checkpoint(state) if evaluating else None
             monitor.before(step, state, batch)
             state, metrics = train_step(state, batch)
-            recent.append(metrics)
-            evaluating = step == steps or step % config.eval.every == 0
-            saving = evaluating or any(
-                period and step % period == 0
-                for period in (config.train.checkpoint_every, config.train.keep_every)
-            )
+            tally.add(metrics)
             if not saving and step % config.train.log_every:
                 progress.update(step)
                 continue
 
-            rows, recent = {"train": _mean(recent, step, running)}, []
-            running = rows["train"]["running_loss"]
+            rows = {"train": tally.line()}
             progress.update(step, rows["train"]["loss"])
-            model.variables, model.step = state.for_inference(config), step
-            for name, split in (scored | sampled).items() if evaluating else ():
-                figures = score_split(model, name, split, journal, progress.say)
-                rows[name] = figures | rows.get(name, {})
-            journal.scalars(step, rows)
-            if evaluating:
+            checkpoint = tally.checkpoint(state) if saving else None
+            if before and checkpoint:
+                with saver.on_fault(before):
+                    model.step, model.variables = step, checkpoint.for_inference(config)
+                    for name, split in (run.scored | run.sampled).items():
+                        figures = score_split(model, name, split, journal, progress.say, check)
+                        rows[name] = figures | rows.get(name, {})
                 name, figure = stopping.criterion(config)
-                history[step] = rows[name][figure]
-            if saving:
+                history[step], model.variables = rows[name][figure], {}
+            saver.check()
+            journal.scalars(step, rows, durable=saving)
+            if checkpoint:
                 score = history.get(step) if config.eval.keep_best else None
-                checkpoints.save(manager, step, state, score)
+                saver.save(checkpoint._replace(score=score))
             if evaluating and step < steps and stopping.has_stalled(history, config):
                 progress.say(f"Stopping early: no gain in {config.train.patience} evaluation(s).")
                 break
             if evaluating and step < steps and is_hopeless(history):
                 break
+        saver.wait()
+        hosts.on_each(check)
 
 
-def _describe(model: Model, dataset: Dataset, scored: dict[str, Dataset]) -> None:
-    config = model.config
-    boxes, _ = audit.placed_boxes(dataset, config.data)
-    for remark in audit.remarks(dataset, scored, boxes):
-        log.warning("%s", remark)
-    if (most := config.data.max_objects) > 100:
-        log.info("Images hold up to %d objects. NMS keeps %d.", most, model.max_detections())
-    frozen = frozen_paths(config.train, model.variables)
-    sizes = {
-        path: x.size for path, x in flatten_dict({"params": model.variables["params"]}).items()
-    }
-    if held := sum(sizes.pop(path, 0) for path in frozen):
-        log.info(f"{held:,} parameters are frozen.")
-    parameters = sum(sizes.values())
-    train, windows = config.train, canvases.windows(dataset, config.data)
-    shapes = ", ".join(f"{w}x{h}" for h, w in canvases.grouped(windows, config.data))
-    if drawn := [f"{w}x{h}" for h, w in canvases.multiscale(config.data)]:
-        shapes = f"{len(drawn)} size(s) from {drawn[0]} to {drawn[-1]}, scored at {shapes}"
-    log.info(
-        f"Training {parameters:,} parameters on {len(dataset)} images of "
-        f"{len(dataset.class_names)} classes: {train.steps} steps of {train.batch_size} images "
-        f"at {shapes}, on {jax.device_count()} {jax.default_backend()} device(s)."
-    )
+def _take_over(run: Plan, journal: Journal, stack: contextlib.ExitStack) -> None:
+    """Claim the workdir, and put it back to the step that the run goes on from."""
+    workdir = run.workdir
+    stack.enter_context(workdir.claim())
+    if checkpoints.latest_step(workdir) != run.latest:
+        raise UserError(f"Another process has just trained in {workdir.path}. Run this again.")
+    workdir.write_config(run.config)
+    provenance.record(workdir, run.config, run.done, run.fingerprints)
+    checkpoints.set_aside(workdir, after=run.done)
+    journal.rewind({"train", SAMPLE, *run.scored})
 
 
-def _mean(recent: list[Scalars], step: int, running: float | None) -> dict[str, float]:
-    """The metrics of the last steps, averaged. Stops the run before it saves a diverged state.
+def _leave_finished(run: Plan) -> None:
+    train, workdir = run.config.train, run.workdir
+    is_early = run.done < train.steps
+    how, limit = ("stopped early", "patience") if is_early else ("has finished", "steps")
+    with workdir.claim():
+        train.steps = workdir.read_config()["train"]["steps"]
+        workdir.write_config(run.config)  # The dataset may have moved.
+    log.info("%s %s, at step %d. To train on, raise train.%s.", workdir.path, how, run.done, limit)
 
-    `running` is Darknet's moving average of the loss, as it was before them.
-    """
-    rows = jax.device_get(recent)
-    for at, row in enumerate(rows, step - len(rows) + 1):
-        if broken := [name for name, value in row.items() if not math.isfinite(value)]:
-            raise DivergedError(
-                f"Training diverged at step {at}: {', '.join(broken)} not finite.\n"
-                "Lower optimizer.learning_rate, or lengthen the warm-up, in a new --workdir."
-            )
-        running = float(
-            row["loss"] if running is None else 0.9 * running + 0.1 * row["loss"].item()
-        )
-    means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
-    return means | {
-        "learning_rate": float(rows[-1]["learning_rate"]),
-        "running_loss": running or 0.0,
-    }
+
+def _images_of(run: Plan, step: int) -> list[str]:
+    own = hosts.share(run.config.train.batch_size)
+    shares = hosts.on_each(lambda: loader.image_names(run.dataset, run.config, step - 1, own))
+    return [*dict.fromkeys(name for share in shares for name in share)]

@@ -6,7 +6,7 @@ import logging
 import jax
 from flax.traverse_util import flatten_dict
 
-from jaxdet import devices
+from jaxdet import devices, hosts
 from jaxdet.inference import Model
 from jaxdet.structs import Batch
 from jaxdet.training.journal import Journal
@@ -30,7 +30,8 @@ class Monitor(contextlib.ExitStack):
         self._gradients = jax.jit(make_gradients(model.config, model.detector))
 
     def before(self, step: int, state: TrainState, batch: Batch) -> None:
-        if self._train.profile and step in (self._first_traced, self._first_traced + _TRACED):
+        ends = self._first_traced, self._first_traced + _TRACED
+        if self._train.profile and step in ends and hosts.is_main():
             jax.block_until_ready(state)
             if step > self._first_traced:
                 self.close()
@@ -40,6 +41,6 @@ class Monitor(contextlib.ExitStack):
         if (period := self._train.histograms_every) and step % period == 0:
             batch = jax.device_put(batch, devices.by_image())
             gradients, _ = self._gradients(state.variables, batch, state.step, state.seed)
-            trees = jax.device_get({"weights": state.variables["params"], "gradients": gradients})
+            trees = devices.on_host({"weights": state.variables["params"], "gradients": gradients})
             arrays = flatten_dict(trees, sep="/")
             self._journal.histograms(step, {k: x for k, x in arrays.items() if x is not None})

@@ -1,13 +1,12 @@
 """Scoring a run's checkpoints: within the loop, or from another process that follows it."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
 
 import jax
 
-from jaxdet import devices, evaluation
+from jaxdet import devices, evaluation, hosts
 from jaxdet.config import uses_average
 from jaxdet.data.dataset import Dataset
 from jaxdet.errors import UserError
@@ -24,12 +23,18 @@ _POLL = 2.0  # Seconds.
 
 
 def score_split(
-    model: Model, name: str, split: Dataset, journal: Journal, say: Callable[[str], None]
+    model: Model,
+    name: str,
+    split: Dataset,
+    journal: Journal,
+    say: Callable[[str], None],
+    check: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """Its losses and scores. Its first images go to TensorBoard."""
+    """Its losses and scores. Its first images go to TensorBoard. `check` may cut it short."""
     pictures, settings = {}, model.config.eval
 
     def picture(index: int, found: Instances) -> None:
+        check()
         if index < settings.drawn:
             found = found.take(found.scores >= settings.threshold)
             _, image, truth = split.example(index, masks=settings.beside_truth)
@@ -40,7 +45,8 @@ def score_split(
                 pictures[index] = sheet([pictures[index], beside], columns=2)
 
     scores, losses, _ = model.evaluate(split, picture)
-    journal.pictures(model.step, name, [pictures[index] for index in sorted(pictures)])
+    shares = hosts.on_each(lambda: [pictures[index] for index in sorted(pictures)])
+    journal.pictures(model.step, name, [one for share in shares for one in share])
     headlines = {"AP50", "mask/AP", "mask/AP50"}
     headlines |= {evaluation.protocol(protocol).headline for protocol in model.protocols}
     summary = "  ".join(f"{key} {value:.3f}" for key, value in scores.items() if key in headlines)
@@ -67,7 +73,8 @@ def follow(
     deletes before its turn is passed over.
     """
     own, averaged = Workdir(workdir.path / "followed" / name), uses_average(model.config)
-    with own.claim(), contextlib.closing(Journal(own, done := last_step(own))) as journal:
+    with own.claim():
+        (journal := Journal(own, done := last_step(own))).rewind([name])
         if done:
             log.info("Checkpoints up to step %d have their scores, in %s.", done, own.metrics)
             yield read_scores(own, done, name)
@@ -78,7 +85,7 @@ def follow(
             done = steps[0]
             try:
                 model.step, variables = checkpoints.read_variables(workdir, done, averaged)
-            except UserError:
+            except (UserError, OSError):
                 if done in checkpoints.saved_steps(workdir):
                     raise
                 continue

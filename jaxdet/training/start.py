@@ -4,13 +4,14 @@ import functools
 import logging
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
-from jaxdet import detectors, devices
+from jaxdet import detectors, devices, hosts
 from jaxdet.config import complete, uses_average
 from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
@@ -23,8 +24,8 @@ from jaxdet.nets.freezing import check_patterns, frozen_paths, matches
 from jaxdet.nets.layers import style_of
 from jaxdet.nets.quantization import is_range
 from jaxdet.structs import Detector, Variables
-from jaxdet.training.checkpoints import read_state, read_variables
-from jaxdet.training.step import TrainState, initial_state
+from jaxdet.training.checkpoints import Rows, read, read_variables
+from jaxdet.training.step import TrainState, abstract_state, initial_state, layout
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights, only, shapes, transfer
 
@@ -68,18 +69,22 @@ def resolve(config: ConfigDict, dataset: Dataset, scored: Mapping[str, Dataset])
         train.min_steps, math.ceil(train.epochs * len(dataset) / train.batch_size)
     )
     config.eval.every = config.eval.every or max(500, math.ceil(train.steps / 10))
-    if train.batch_size % (count := jax.device_count()):
-        raise UserError(
-            f"train.batch_size is {train.batch_size}, which {count} devices cannot share. "
-            f"Use a multiple of {count}, such as {devices.round_up(train.batch_size)}."
-        )
-    if train.batch_size % (count * train.accumulate):
-        raise UserError(
-            f"train.batch_size is {train.batch_size}, which does not divide into train.accumulate="
-            f"{train.accumulate} parts on {count} device(s). Use a multiple of "
-            f"{count * train.accumulate}."
-        )
+    _check_batch_size(train)
     return config
+
+
+def _check_batch_size(train: ConfigDict) -> None:
+    size, count = train.batch_size, jax.device_count()
+    if size % (unit := train.accumulate * math.lcm(count, train.norm_splits)):
+        among = [f"{count} device(s)"]
+        among += [
+            f"train.{f}={train[f]} parts" for f in ("accumulate", "norm_splits") if train[f] > 1
+        ]
+        nearest = " or ".join(str(n) for n in (size - size % unit, size + -size % unit) if n)
+        raise UserError(
+            f"train.batch_size is {size}, which does not divide among {' and '.join(among)}. "
+            f"Use a multiple of {unit}, such as {nearest}."
+        )
 
 
 def initial_variables(
@@ -128,21 +133,27 @@ def transferred(config: ConfigDict, fresh: Variables, weights: Weights) -> Varia
 
 
 def placed(config: ConfigDict, variables: Variables) -> TrainState:
-    """The state of step 0, on every device."""
-    return jax.jit(functools.partial(initial_state, config), out_shardings=devices.replicated())(
+    """The state of step 0, on the devices."""
+    initial = functools.partial(initial_state, config)
+    return jax.jit(initial, out_shardings=layout(config, jax.eval_shape(initial, variables)))(
         variables
     )
 
 
-def abstract_state(config: ConfigDict, detector: Detector) -> TrainState:
-    variables = abstract_variables(config, detector)
-    return jax.eval_shape(functools.partial(initial_state, config), variables)
-
-
-def resumed_state(
+def resumed(
     config: ConfigDict, detector: Detector, workdir: Workdir, step: int
-) -> TrainState:
-    return read_state(workdir, step, abstract_state(config, detector), config.seed)
+) -> tuple[TrainState, Rows]:
+    """The state of a checkpoint, on the devices, and its unlogged metrics."""
+    like = abstract_state(config, detector)
+
+    def stored() -> list[Any]:
+        checkpoint = read(workdir, step, like.trees())
+        return [jax.tree.leaves(checkpoint.trees), checkpoint.unlogged]
+
+    arrays, unlogged = hosts.on_main(stored)
+    trees = jax.tree.unflatten(jax.tree.structure(like.trees()), arrays)
+    state = like.replace(step=np.int32(step), seed=np.uint32(config.seed), **trees)
+    return jax.tree.map(devices.spread, state, layout(config, like)), unlogged
 
 
 def stored_weights(config: ConfigDict) -> Weights:

@@ -1,6 +1,7 @@
 """The one training step: `(state, batch) -> (state, metrics)`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -11,9 +12,9 @@ from flax import struct
 from ml_collections import ConfigDict
 
 from jaxdet import devices
-from jaxdet.inference import named_losses
+from jaxdet.inference import abstract_variables, named_losses
 from jaxdet.nets.freezing import Path, frozen_paths
-from jaxdet.nets.layers import warming_norms
+from jaxdet.nets.layers import norm_options
 from jaxdet.structs import Batch, Detector, Scalars, Tensor, Variables
 from jaxdet.training import optimizer
 
@@ -25,8 +26,10 @@ class TrainState(struct.PyTreeNode):
     optimizer: optax.OptState  # It holds nothing for frozen parameters.
     average: Variables | None  # The moving average of `variables`, if one is kept.
 
-    def for_inference(self, config: ConfigDict) -> Variables:
-        return self.average if self.average and config.eval.averaged else self.variables
+    def trees(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        every = dict(variables=self.variables, optimizer=self.optimizer, average=self.average)
+        return {name: tree for name, tree in every.items() if tree is not None}
 
 
 def _without(frozen: Container[Path], variables: Variables) -> Variables:
@@ -54,6 +57,28 @@ def initial_state(config: ConfigDict, variables: Variables) -> TrainState:
     )
 
 
+def _norms(train: ConfigDict, step: Tensor) -> contextlib.AbstractContextManager:
+    """Under `norm_warmup`, stored statistics span no more than the last tenth of the run so far.
+
+    At a momentum of 0.9997 they would otherwise hold their initial values for some 20,000 steps.
+    """
+    options: dict[str, Any] = {"most_momentum": step / (10 + step)} if train.norm_warmup else {}
+    options |= {"splits": train.norm_splits} if train.norm_splits > 1 else {}
+    return norm_options(**options) if options else contextlib.nullcontext()
+
+
+def abstract_state(config: ConfigDict, detector: Detector) -> TrainState:
+    variables = abstract_variables(config, detector)
+    return jax.eval_shape(functools.partial(initial_state, config), variables)
+
+
+def layout(config: ConfigDict, tree: Any) -> Any:
+    """The sharding of each array of a state, or of a part of one."""
+    return jax.tree.map(
+        devices.by_weight if config.train.fsdp else lambda _: devices.replicated(), tree
+    )
+
+
 def make_gradients(config: ConfigDict, detector: Detector) -> Callable[..., Any]:
     """`(variables, batch, step, seed) -> (gradients, (model state, metrics))`, as a step has them.
 
@@ -65,7 +90,7 @@ def make_gradients(config: ConfigDict, detector: Detector) -> Callable[..., Any]
         trained: Any, variables: Variables, batch: Batch, step: Tensor, key: jax.Array
     ) -> tuple[jax.Array, tuple[Variables, Scalars]]:
         params, (apply_key, loss_key) = _filled(trained, variables["params"]), jax.random.split(key)
-        with warming_norms(step) if config.train.norm_warmup else contextlib.nullcontext():
+        with _norms(config.train, step):
             outputs, changed = detector.apply(
                 {**variables, "params": params},
                 batch.images,
@@ -83,6 +108,8 @@ def make_gradients(config: ConfigDict, detector: Detector) -> Callable[..., Any]
         variables: Variables, batch: Batch, step: Tensor, seed: Tensor
     ) -> tuple[Any, tuple[Variables, Scalars]]:
         """Means over the batch's parts, which run one after another and so share their memory."""
+        if config.train.fsdp:  # Or the partitioner might bring the images to the weights.
+            variables = jax.lax.with_sharding_constraint(variables, devices.replicated())
         trained = _without(frozen_paths(config.train, variables), variables)["params"]
         key = jax.random.fold_in(jax.random.key(seed), step)
         gradient = jax.grad(objective, has_aux=True)
@@ -114,6 +141,8 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         frozen = frozen_paths(config.train, old)
         trained = _without(frozen, old)["params"]
         gradients, (changed, metrics) = gradients_of(old, batch, step, state.seed)
+        if config.train.fsdp:
+            gradients = jax.lax.with_sharding_constraint(gradients, layout(config, gradients))
         updates, optimizer_state = update(gradients, state.optimizer, trained)
         new = _without(frozen, {**old, **changed, "params": optax.apply_updates(trained, updates)})
         average = state.average
@@ -129,11 +158,14 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
 
     # On a CPU, XLA drops the barrier around a recomputation, and then merges it with the original.
     keeps_barriers = config.model.get("style", {}).get("remat") and jax.default_backend() == "cpu"
-    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else None
+    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else {}
+    spread = devices.replicated()
+    if config.train.fsdp:
+        spread = layout(config, abstract_state(config, detector))
     return jax.jit(
         train_step,
-        in_shardings=(devices.replicated(), devices.by_image()),
-        out_shardings=devices.replicated(),
+        in_shardings=(spread, devices.by_image()),
+        out_shardings=(spread, devices.replicated()),
         donate_argnums=0,
-        compiler_options=options,
+        compiler_options=options | devices.compiler_options(config.train.deterministic),
     )

@@ -6,6 +6,7 @@ import pytest
 
 from jaxdet import open_dataset
 from jaxdet.data import loader
+from jaxdet.data.prefetching import prefetched
 from jaxdet.data.sampling import repeat_factors
 from tests.samples import in_memory, random_boxes, tiny_ssd
 
@@ -18,9 +19,7 @@ def numbered(counts):
 
 
 def stream(dataset, config, start, count):
-    with loader.prefetched(
-        loader.train_batches(dataset, config)[start:], config.data.workers
-    ) as batches:
+    with prefetched(loader.train_batches(dataset, config)[start:], config.data) as batches:
         return list(itertools.islice(batches, count))
 
 

@@ -2,24 +2,23 @@
 
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import pytest
 
 import jaxdet
+from experiments.benchmarks.scaling import collectives
 from jaxdet import detectors, probe
 from jaxdet.config_files import override
 from jaxdet.data import loader
 from jaxdet.probe.pictures import assigned
-from jaxdet.training import checkpoints, loop, start
+from jaxdet.training import start
 from jaxdet.training.optimizer import NUMBERS
 from jaxdet.training.programs import signature
+from jaxdet.training.saving import Saver
 from jaxdet.training.step import initial_state, make_step
-from tests.references import ROOT
+from tests.processes import Process
 from tests.samples import TINY, flags
 
 # A detector stays on one worker, which then compiles each of its steps once.
@@ -152,19 +151,21 @@ def test_it_overfits_and_scores_in_evaluation_mode(name, overrides, tmp_path):
 
 
 @pytest.mark.slow
-def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "main.py",
-        f"--config={name}",
-        f"--workdir={tmp_path}",
-        *flags(overrides),
-        f"--config.data.multiscale.factors={load_config(name, overrides).data.multiscale.factors}",
-    ]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "on 8 cpu" in result.stderr
+def test_eight_devices_give_the_loss_of_one_and_gather_nothing(
+    name, overrides, uninterrupted, tmp_path
+):
+    sizes = (
+        f"--config.data.multiscale.factors={load_config(name, overrides).data.multiscale.factors}"
+    )
+    line = f"--config={name}", f"--workdir={tmp_path}", *flags(overrides), sizes
+    dump = (
+        f"--xla_dump_to={tmp_path}/hlo --xla_dump_hlo_as_text --xla_dump_hlo_module_re=train_step"
+    )
+    with Process(*line, devices=8, XLA_FLAGS=dump, JAX_ENABLE_COMPILATION_CACHE="false") as process:
+        assert "on 8 cpu" in process.succeed()[1]
+    # Only sums cross between the devices: nothing gathers images, anchors or scores.
+    programs = [path.read_text() for path in tmp_path.glob("hlo/*after_optimizations.txt")]
+    assert {one.kind for text in programs for one in collectives(text)} == {"all-reduce"}
     one, eight = metrics(uninterrupted), metrics(tmp_path)
     assert eight[0]["train/loss"] == pytest.approx(one[0]["train/loss"], rel=1e-4)
     assert eight[-1]["train/loss"] == pytest.approx(one[-1]["train/loss"], rel=1e-2)
@@ -178,15 +179,15 @@ def test_eight_devices_give_the_loss_of_one(name, overrides, uninterrupted, tmp_
 def test_resumed_equals_uninterrupted_bit_for_bit(
     name, overrides, uninterrupted, tmp_path, monkeypatch
 ):
-    config, save = load_config(name, overrides), checkpoints.save
+    config, save = load_config(name, overrides), Saver.save
 
-    def stop_before_the_last_save(manager, step, *rest):
-        if step == 6:
+    def stop_before_the_last_save(saver, checkpoint):
+        if checkpoint.step == 6:
             raise KeyboardInterrupt
-        save(manager, step, *rest)
+        save(saver, checkpoint)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop.checkpoints, "save", stop_before_the_last_save)
+        patch.setattr(Saver, "save", stop_before_the_last_save)
         with pytest.raises(KeyboardInterrupt):
             jaxdet.train(config, tmp_path)
     assert jaxdet.load(tmp_path).step == 3

@@ -12,7 +12,7 @@ from jaxdet.nets.layers import Style
 from jaxdet.nets.region_heads import ProposalHead
 from jaxdet.ops.pooling import neighbourhoods
 from jaxdet.training import start
-from jaxdet.training.step import make_step
+from jaxdet.training.step import abstract_state, make_step
 from tests.references import real_data
 from tests.samples import TINY, TINY_RCNN, flags, run
 
@@ -161,7 +161,7 @@ def test_every_recipe_traces_at_its_size_and_trains_when_shrunk(name, outlined, 
     dataset = jaxdet.open_dataset(outlined)
     config = start.resolve(jaxdet.load_config(name), dataset, {"val": dataset})
     detector, batch = detectors.build(config, 2), loader.train_batches(dataset, config)[0]
-    make_step(config, detector).trace(start.abstract_state(config, detector), batch)
+    make_step(config, detector).trace(abstract_state(config, detector), batch)
 
     small = {"model.roi.samples": 8, "model.rpn.test_proposals": 8, "train.batch_size": 1}
     small |= {"init.backbone": "", "train.steps": 2, "eval.batch_size": 1, "data.size": (160, 192)}

@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -140,6 +142,26 @@ def test_winograds_convolution_is_the_plain_one(size):
 def test_a_warming_norm_soon_forgets_its_start(step, momentum):
     norm, x = layers.BatchNorm(Style(norm_momentum=0.997)), np.full((2, 2, 2, 1), 5.0, "f4")
     variables = norm.init(jax.random.key(0), x, False)
-    with layers.warming_norms(step):
+    with layers.norm_options(most_momentum=step / (10 + step)):
         _, state = norm.apply(variables, x, True, mutable=["batch_stats"])
     assert state["batch_stats"]["mean"] == pytest.approx(5 * (1 - momentum), rel=1e-4)
+
+
+def test_a_split_norm_is_the_norm_of_each_part():
+    norm = layers.BatchNorm(Style(norm_momentum=0))
+    x, weights = np.random.default_rng(0).normal(3, 2, (2, 6, 4, 4, 5)).astype("f4")
+    variables = norm.init(jax.random.key(0), x, False)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(x, weights, splits):
+        y, state = norm.apply(variables, x, True, splits=splits, mutable=["batch_stats"])
+        return (y * weights).sum(), (y, state["batch_stats"]["var"])
+
+    slopes, (y, variance) = gradient(x, weights, 3)
+    parts = x.reshape(3, -1, 5)
+    spread = parts.var(1, keepdims=True)
+    expected = (parts - parts.mean(1, keepdims=True)) / np.sqrt(spread + norm.style.norm_epsilon)
+    np.testing.assert_allclose(y, expected.reshape(x.shape), atol=1e-4)
+    np.testing.assert_allclose(variance, spread.mean((0, 1)), rtol=1e-4)
+    np.testing.assert_allclose(slopes[2:4], gradient(x[2:4], weights[2:4], 1)[0], atol=1e-4)

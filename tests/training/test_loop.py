@@ -12,6 +12,7 @@ from jaxdet.data.dataset import Dataset, Record
 from jaxdet.evaluation import score
 from jaxdet.inference import Model
 from jaxdet.training import start
+from jaxdet.training.programs import Program
 from jaxdet.training.workdir import Workdir
 from tests.exports import Item, export, items
 from tests.references import GOLDEN, real_data
@@ -211,3 +212,16 @@ def test_the_default_config_learns_real_data(tmp_path):
     scores = model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores
     assert scores["AP50"] > 0.87
     assert scores["AP"] > 0.55
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_deterministic_mode_reaches_training_and_inference(is_on, monkeypatch):
+    jit, asked = jax.jit, []
+
+    def noting(function, compiler_options, **rest):
+        asked.append(compiler_options.get("xla_gpu_deterministic_ops", False))
+        return jit(function, compiler_options=compiler_options, **rest)
+
+    monkeypatch.setattr(jax, "jit", noting)
+    Program.of(tiny_ssd(train__deterministic=is_on, data__class_names="a"))
+    assert asked == [is_on, is_on]

@@ -73,7 +73,15 @@ class Results:
 
     def add(self, index: int, found: Instances, masks: Sequence[Rle] | None) -> None:
         for row in result_rows(self._images[index], found, self._categories, masks):
-            self._rows.write(b"," * bool(self._rows.tell()) + msgspec.json.encode(row))
+            self.extend(msgspec.json.encode(row))
+
+    def extend(self, rows: bytes) -> None:
+        self._rows.write(b"," * bool(rows and self._rows.tell()) + rows)
+
+    def rows(self) -> bytes:
+        """Those so far, as `extend` takes them."""
+        self._rows.seek(0)
+        return self._rows.read()
 
     def write(self, path: Path) -> None:
         self._rows.seek(0)

@@ -1,0 +1,99 @@
+"""The guard on resuming: what has changed since a run began, and whether it is still that run."""
+
+import contextlib
+import logging
+import textwrap
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from jaxdet.config import as_plain, complete
+from jaxdet.errors import UserError, first_few
+from jaxdet.parts import watch_imports
+from jaxdet.training import provenance
+from jaxdet.training.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+# Fields that may differ from one machine to the next. The fingerprints and the class names tell
+# whether the paths still lead to the same data.
+LOCAL = (
+    *("data.path", "data.files", "data.join", "data.format", "data.image_root", "data.label_map"),
+    *("data.workers", "data.timeout", "data.cache_mb"),
+    *("init.backbone", "init.checkpoint", "init.names"),
+)
+# And all those that may change in the middle of a run.
+_HARMLESS = (
+    *LOCAL,
+    *("train.steps", "train.epochs", "train.min_steps", "train.patience", "train.min_gain"),
+    *("train.log_every", "train.histograms_every", "train.profile"),
+    *("train.checkpoint_every", "train.keep"),
+    *("train.fsdp", "train.deterministic", "model.style.remat"),
+    *("data.skip_missing", "data.allow_edits"),
+    *("data.max_boxes", "data.max_classes", "data.max_megapixels", "data.max_file_mb"),
+    *("model.nms.max_detections", "eval.max_detections"),
+    *("eval.every", "eval.batch_size", "eval.drawn", "eval.threshold"),
+    *("eval.train_sample", "eval.drawn_boxes", "eval.beside_truth"),
+    *("init.classes", "init.parts"),
+)
+_FOLLOWING = ("data.class_ids", "data.max_objects")  # They follow the labels.
+
+
+def check(
+    workdir: Workdir, config: ConfigDict, fingerprints: provenance.Fingerprints, done: int
+) -> None:
+    """Say what has changed, and refuse what would make it another run."""
+    stored: Any = workdir.read_config()
+    with watch_imports() as named:
+        complete(config)
+    # Fields newer than the run take their defaults. Code that only the old config names is
+    # not imported; that difference then shows below.
+    with watch_imports(allowed=named), contextlib.suppress(UserError):
+        stored = complete(stored)
+    old, new = (traverse_util.flatten_dict(as_plain(c), sep=".") for c in (stored, config))
+    changes = {
+        field: _change(field, old.get(field), new.get(field))
+        for field in {**old, **new}
+        if old.get(field) != new.get(field) and field not in _FOLLOWING
+    }
+    edits = provenance.data_changes(workdir, fingerprints)
+    harmful = [text for field, text in changes.items() if field not in _HARMLESS]
+    if harmful or (edits and not config.data.allow_edits):
+        lines = [*harmful[:8], *edits, *[f"and {len(harmful) - 8} more"] * (len(harmful) > 8)]
+        listing = "".join(f"  {line}\n" for line in lines)
+        raise UserError(
+            f"{workdir.path} holds a run with another config or other data:\n{listing}"
+            "To resume, set those back. For a new run, choose another --workdir; "
+            f"--config.init.checkpoint={workdir.path} starts it from these weights."
+            + "\nTo go on with the edited data, add --config.data.allow_edits."
+            * (not harmful)
+        )
+    for edit in edits:
+        log.warning("The data has changed: %s.", edit)
+    for text in changes.values():
+        log.info("%s.", text)
+    if "train.steps" in changes and done < config.train.steps:
+        how = "stretched" if new["train.steps"] > old["train.steps"] else "shortened"
+        schedule = f"the schedule, {how} to {config.train.steps} steps"
+        if config.optimizer.schedule in ("darknet", "tfod"):
+            schedule += " but for the boundaries that it states in steps"
+        log.info("The run goes on from step %d along %s.", done, schedule)
+
+
+def _change(field: str, old: Any, new: Any) -> str:
+    """Of a list of parts, such as layers, only the first setting that differs."""
+    if field == "data.fingerprint":
+        return "the images to train on, or to score, are not the same"
+    if field == "data.class_names":
+        sides = {"has gained": (new, {*(old or ())}), "has lost": (old or (), {*new})}
+        only = {how: [name for name in a if name not in b] for how, (a, b) in sides.items()}
+        told = [f"{how} {first_few(names)}" for how, names in only.items() if names]
+        return f"the class list {' and '.join(told) or 'is in another order'}"
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        index, (a, b) = next(p for p in enumerate(zip(old, new, strict=True)) if p[1][0] != p[1][1])
+        if isinstance(a, dict) and isinstance(b, dict):
+            key = next(key for key in a | b if a.get(key) != b.get(key))
+            return _change(f"{field}.{index}.{key}", a.get(key), b.get(key))
+    was, now = (textwrap.shorten(repr(value), 200) for value in (old, new))
+    return f"{field} was {was} and is now {now}"
