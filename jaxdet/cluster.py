@@ -5,7 +5,12 @@ import importlib.util
 import logging
 import os
 import re
+import signal
+import socket
+import sys
+import time
 from collections.abc import Iterator
+from typing import TextIO
 
 import jax
 
@@ -24,6 +29,7 @@ _LAUNCHERS = {
 }
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1]")
 _START, _SILENCE = 300, 60  # Seconds to wait for all to arrive, and for one that has gone quiet.
+_LAST_WORDS = 2.0  # Seconds. JAX aborts the other processes as soon as the main one is gone.
 
 
 def _launched() -> tuple[str, int, int | None, int | None]:
@@ -66,15 +72,58 @@ def _keep_cpus_on(host: str) -> None:
 
 
 @contextlib.contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Gloo announces its connections on standard output, which is for results."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
+def libraries_on_stderr() -> Iterator[TextIO]:
+    """Gloo announces its connections on standard output. This gives the real one, for results."""
+    sys.stdout.flush()
+    with open(os.dup(1), "w", errors="backslashreplace") as stdout:
+        os.dup2(2, 1)
+        try:
+            yield stdout
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
+def leave(status: int) -> int:
+    """After a fault. A usual exit would wait for processes that are waiting for this one."""
+    if jax.distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(_LAST_WORDS if jax.process_index() == 0 else 0)
+        os._exit(status)
+    return status
+
+
+def _check_free(host: str, port: int) -> None:
+    """JAX crashes on a port that is taken."""
+    family = socket.AF_INET6 if "[" in host else socket.AF_INET
     try:
-        yield
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except OSError as error:
+        raise UserError(
+            f"Process 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}.\n"
+            "Give another in --coordinator_address, or in JAX_COORDINATOR_PORT."
+        ) from error
+
+
+def _connect(address: str, count: int, rank: int, local: int | None, is_local: bool) -> None:
+    # That service swallows SIGTERM in every command, and is heard only between steps.
+    jax.config.update("jax_enable_preemption_service", False)
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's would not run in the wait.
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            rank,
+            None if "JAX_LOCAL_DEVICE_IDS" in os.environ else local,
+            cluster_detection_method="deactivate",
+            initialization_timeout=_START,
+            heartbeat_timeout_seconds=_SILENCE,
+            coordinator_bind_address=address if is_local else None,  # None: on every interface.
+        )
     finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+        signal.signal(signal.SIGINT, before)
+    report = sys.excepthook
+    sys.excepthook = lambda *fault: (report(*fault), leave(1))
 
 
 def join_hosts(
@@ -82,7 +131,7 @@ def join_hosts(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> None:
-    """Make several processes one run. Call it before anything that starts JAX.
+    """Make several processes one run. Call it in the main thread, before anything that starts JAX.
 
     What is left out is read from Slurm's or MPI's variables. A lone process joins nothing.
     """
@@ -107,22 +156,13 @@ def join_hosts(
             "a free port there.\nIf they are separate runs, give --num_processes=1."
         )
     tune_process()
-    log.info("Process %d of %d is meeting the others at %s.", rank, count, address)
-    # That service swallows SIGTERM in every command, and is heard only between steps.
-    jax.config.update("jax_enable_preemption_service", False)
-    is_local = _LOOPBACK.fullmatch(host)
-    jax.distributed.initialize(
-        address,
-        count,
-        rank,
-        None if "JAX_LOCAL_DEVICE_IDS" in os.environ else local,
-        cluster_detection_method="deactivate",
-        initialization_timeout=_START,
-        heartbeat_timeout_seconds=_SILENCE,
-        coordinator_bind_address=address if is_local else None,  # None: on every interface.
-    )
+    log.info("Process %d of %d awaits the others at %s, up to %d s.", rank, count, address, _START)
+    is_local = bool(_LOOPBACK.fullmatch(host))
+    if rank == 0:
+        _check_free(host if is_local else "", int(port))
+    _connect(f"{host}:{port}", count, rank, local, is_local)
     if is_local:
         _keep_cpus_on(host.strip("[]"))
     # This also opens the devices' connections now, while no process is behind the others.
-    with _printing_to_stderr():
+    with libraries_on_stderr():
         hosts.check_same({"their devices": jax.local_device_count(), "JAX": jax.__version__})

@@ -71,8 +71,9 @@ def on_each(function: Callable[[], T]) -> list[T]:
         outcome = {"value": function()}
     except Interrupted as error:
         own, outcome = error, {"signal": error.number}
-    except (UserError, OSError) as error:
-        own, outcome = error, {"fault": printable(str(error))}
+    except Exception as error:
+        text = str(error) if isinstance(error, UserError | OSError) else repr(error)
+        own, outcome = error, {"fault": printable(text)}
     message = serialization.msgpack_serialize(outcome)
     outcomes = [serialization.msgpack_restore(part) for part in _exchanged(message)]
     if own:

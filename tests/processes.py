@@ -34,8 +34,10 @@ class Process(subprocess.Popen):
 
     def result(self, timeout=300):
         """Its exit status, standard output and standard error."""
-        status = self.wait(timeout)
-        return status, *(os.pread(f.fileno(), 2**24, 0).decode() for f in self._files)
+        return self.wait(timeout), *self.said()
+
+    def said(self):
+        return [os.pread(file.fileno(), 2**24, 0).decode() for file in self._files]
 
     def succeed(self):
         status, out, errors = self.result()

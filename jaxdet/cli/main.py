@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into a few lines and exit status 2."""
 
 import argparse
+import functools
 import io
 import logging
 import signal
@@ -47,17 +48,29 @@ class _ToStderr(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
+@functools.cache
+def _quiet_libraries() -> None:
+    """Orbax and TFDS remark on their own affairs.
+
+    Orbax also prints a fault that it raises: for each array, and as each finds its loop closed.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: str(lost.exc_value) == "Event loop is closed" or report(lost)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("jaxdet")
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
-    # Orbax and TFDS remark on their own affairs, and print the faults that they also raise.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _quiet_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class may have a name that it cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         flags = parse(sys.argv[1:] if argv is None else argv)
-        from jaxdet.cli import commands, together  # After parsing, so that --help answers at once.
+        from jaxdet import cluster  # After parsing, so that --help answers at once.
+        from jaxdet.cli import commands, together
     except (UserError, KeyboardInterrupt) as error:
         return _status_of(error)
 
@@ -65,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with together.joined(flags):
             commands.COMMANDS[flags.command](flags)
     except (UserError, OSError, KeyboardInterrupt) as error:
-        return together.leave(_status_of(error))
+        return cluster.leave(_status_of(error))
     return 0
 
 

@@ -122,7 +122,7 @@ class Splits:
         return dataset.take(kept)
 
     def fingerprint(self) -> str:
-        """Of which images are trained on and which are scored. Labels may change under it."""
+        """Of which images are trained on and which are scored. By their names and sizes alone."""
         splits = map(self.split, (self.train_name, *self.eval_names))
         listing = [sorted((record.name, record.size) for record in s.records) for s in splits]
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from jaxdet.training.workdir import Workdir, sync
 
 log = logging.getLogger(__name__)
 
-TREES = ("variables", "optimizer", "average")
+_TREES = ("variables", "optimizer", "average")
 _SUMS = "SHA256SUMS"
 
 Rows = list[dict[str, float]]
@@ -36,7 +37,7 @@ Rows = list[dict[str, float]]
 
 class Checkpoint(NamedTuple):
     step: int
-    trees: dict[str, Any]  # Those of `TREES` that the state has, on the host.
+    trees: dict[str, Any]  # Those of the state, on the host.
     unlogged: Rows  # The metrics of the steps since the last line of `metrics.jsonl`.
     score: float | None = None  # What the best one is chosen by.
 
@@ -57,7 +58,7 @@ def _checkpointer() -> ocp.Checkpointer:
             primary_host=index, active_processes={index}, barrier_sync_key_prefix=f"jaxdet{index}"
         )
     )
-    handlers: Any = {item: ocp.StandardCheckpointHandler(**alone) for item in TREES}
+    handlers: Any = {item: ocp.StandardCheckpointHandler(**alone) for item in _TREES}
     handlers |= {item: ocp.JsonCheckpointHandler(item, **alone) for item in ("metrics", "unlogged")}
     options = ocp.CompositeOptions(**alone)
     return ocp.Checkpointer(
@@ -67,7 +68,7 @@ def _checkpointer() -> ocp.Checkpointer:
 
 def _listing(folder: Path) -> Iterator[bytes]:
     """The lines that `sha256sum` would print."""
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+    for path in sorted({*filter(Path.is_file, folder.rglob("*"))} - {folder / _SUMS}):
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         yield os.fsencode(f"{digest}  {path.relative_to(folder).as_posix()}")
@@ -91,12 +92,12 @@ def write(workdir: Workdir, checkpoint: Checkpoint) -> None:
 @contextlib.contextmanager
 def _scratch(workdir: Workdir) -> Iterator[Path]:
     """For checkpoints on their way in or out. What a killed process left there goes too."""
-    shutil.rmtree(folder := workdir.checkpoints / ".scratch", ignore_errors=True)
-    folder.mkdir(parents=True)
+    shutil.rmtree(root := workdir.checkpoints / ".scratch", ignore_errors=True)
+    root.mkdir(parents=True, exist_ok=True)  # NFS keeps a deleted file that someone has open.
     try:
-        yield folder
+        yield Path(tempfile.mkdtemp(dir=root))
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def prune(workdir: Workdir, train: ConfigDict) -> None:
@@ -146,7 +147,7 @@ def _reading(folder: Path) -> Iterator[ocp.Checkpointer]:
     except (UserError, MemoryError, PermissionError):
         raise
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
-        raise DamagedError(folder, f"Orbax raised {type(error).__name__}") from error
+        raise DamagedError(folder, f"reading it raised {type(error).__name__}") from error
 
 
 def _restore(reader: ocp.Checkpointer, folder: Path, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,14 +164,17 @@ def _stored(folder: Path, *items: str) -> dict[str, Any]:
 
 
 def _verify(folder: Path) -> None:
-    """Orbax checks no array's bytes. A checkpoint that lists no sums can only be read through."""
+    """Orbax checks no array's bytes. What the sums do not cover can only be read through."""
     sums = folder / _SUMS
-    if listed := sums.read_bytes().splitlines() if sums.is_file() else []:
-        if lost := sorted(set(listed) - set(_listing(folder))):
+    with _reading(folder) as reader:
+        listed = set(sums.read_bytes().splitlines() if sums.exists() else ())
+        found = set(_listing(folder))
+        if lost := sorted(listed - found):
             name = lost[0].partition(b"  ")[2].decode(errors="replace") or _SUMS
             raise DamagedError(folder, f"{name} is missing or changed")
-    else:
-        _stored(folder, *TREES[:2], *(["average"] if (folder / "average").exists() else []))
+        if not listed or found - listed:
+            saved = reader.metadata(folder).item_handlers or ()
+            _stored(folder, "variables", "optimizer", *{"average"}.intersection(saved))
 
 
 def first_whole(workdir: Workdir, steps: list[int]) -> int:

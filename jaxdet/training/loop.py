@@ -17,7 +17,7 @@ from jaxdet.data.splits import SAMPLE
 from jaxdet.errors import UserError
 from jaxdet.inference import check_sizes
 from jaxdet.progress import Progress
-from jaxdet.training import checkpoints, provenance, signals, start, stopping
+from jaxdet.training import checkpoints, provenance, start, stopping
 from jaxdet.training.feeding import fed
 from jaxdet.training.journal import Journal
 from jaxdet.training.monitoring import Monitor
@@ -25,6 +25,7 @@ from jaxdet.training.planning import Plan, describe, memory_advice
 from jaxdet.training.programs import Program
 from jaxdet.training.saving import Saver
 from jaxdet.training.scoring import score_split
+from jaxdet.training.signals import Signals
 from jaxdet.training.step import TrainState
 from jaxdet.training.tally import Tally
 from jaxdet.transfer import Weights
@@ -89,7 +90,7 @@ def train(
         model, train_step = program = program_for(config)
         state, unlogged, shares = prepare(run, read_weights, program)
         describe(run, model, state.variables)
-        check = stack.enter_context(signals.deferred())
+        signals = stack.enter_context(Signals())
         journal = Journal(workdir, done)
         hosts.on_main(lambda: _take_over(run, journal, stack))
         saver = stack.enter_context(Saver(workdir, config.train, done))
@@ -97,7 +98,7 @@ def train(
         progress = stack.enter_context(
             Progress(done, steps, config.train.batch_size, is_shown=hosts.is_main())
         )
-        batches = stack.enter_context(fed(shares, config.data, check))
+        batches = stack.enter_context(fed(shares, config.data, signals.check))
         tally = Tally(done, unlogged, run.running_loss, functools.partial(_images_of, run))
         for step in range(done + 1, steps + 1):
             with saver.on_fault(functools.partial(tally.checkpoint, state)):
@@ -108,6 +109,7 @@ def train(
             before = tally.checkpoint(state) if evaluating else None
             monitor.before(step, state, batch)
             state, metrics = train_step(state, batch)
+            signals.defer()
             tally.add(metrics)
             if not saving and step % config.train.log_every:
                 progress.update(step)
@@ -120,7 +122,9 @@ def train(
                 with saver.on_fault(before):
                     model.step, model.variables = step, checkpoint.for_inference(config)
                     for name, split in (run.scored | run.sampled).items():
-                        figures = score_split(model, name, split, journal, progress.say, check)
+                        figures = score_split(
+                            model, name, split, journal, progress.say, signals.check
+                        )
                         rows[name] = figures | rows.get(name, {})
                 name, figure = stopping.criterion(config)
                 history[step], model.variables = rows[name][figure], {}
@@ -135,7 +139,7 @@ def train(
             if evaluating and step < steps and is_hopeless(history):
                 break
         saver.wait()
-        hosts.on_each(check)
+        hosts.on_each(signals.check)
 
 
 def _take_over(run: Plan, journal: Journal, stack: contextlib.ExitStack) -> None:
@@ -145,6 +149,7 @@ def _take_over(run: Plan, journal: Journal, stack: contextlib.ExitStack) -> None
     if checkpoints.latest_step(workdir) != run.latest:
         raise UserError(f"Another process has just trained in {workdir.path}. Run this again.")
     workdir.write_config(run.config)
+    workdir.checkpoints.mkdir(exist_ok=True)
     provenance.record(workdir, run.config, run.done, run.fingerprints)
     checkpoints.set_aside(workdir, after=run.done)
     journal.rewind({"train", SAMPLE, *run.scored})

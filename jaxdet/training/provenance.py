@@ -105,7 +105,7 @@ def data_changes(workdir: Workdir, data: Fingerprints) -> list[str]:
     before: Mapping[str, Any] = lines[-1].get("data", {}) if lines else {}
     changes = []
     for split, new in data.items():
-        old = before.get(split, new)
+        old = new | before.get(split, {})
         if old["images"] != new["images"]:
             changes.append(f"'{split}' had {old['images']} images and now has {new['images']}")
         elif old["order"] != new["order"]:

@@ -12,6 +12,7 @@ from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError, first_few
 from jaxdet.parts import watch_imports
 from jaxdet.training import provenance
+from jaxdet.training.journal import last_step
 from jaxdet.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -58,17 +59,12 @@ def check(
         if old.get(field) != new.get(field) and field not in _FOLLOWING
     }
     edits = provenance.data_changes(workdir, fingerprints)
-    harmful = [text for field, text in changes.items() if field not in _HARMLESS]
+    kept, wanted = old.get("train.keep_every", 0), config.train.keep_every
+    spares_all = wanted and kept % wanted == 0  # Any other period would delete permanent ones.
+    harmless = (*_HARMLESS, "train.keep_every") if spares_all else _HARMLESS
+    harmful = [text for field, text in changes.items() if field not in harmless]
     if harmful or (edits and not config.data.allow_edits):
-        lines = [*harmful[:8], *edits, *[f"and {len(harmful) - 8} more"] * (len(harmful) > 8)]
-        listing = "".join(f"  {line}\n" for line in lines)
-        raise UserError(
-            f"{workdir.path} holds a run with another config or other data:\n{listing}"
-            "To resume, set those back. For a new run, choose another --workdir; "
-            f"--config.init.checkpoint={workdir.path} starts it from these weights."
-            + "\nTo go on with the edited data, add --config.data.allow_edits."
-            * (not harmful)
-        )
+        raise _refusal(workdir, harmful, edits)
     for edit in edits:
         log.warning("The data has changed: %s.", edit)
     for text in changes.values():
@@ -79,6 +75,32 @@ def check(
         if config.optimizer.schedule in ("darknet", "tfod"):
             schedule += " but for the boundaries that it states in steps"
         log.info("The run goes on from step %d along %s.", done, schedule)
+
+
+def _refusal(workdir: Workdir, harmful: list[str], edits: list[str]) -> UserError:
+    lines = [f"{workdir.path} holds a run with another config or other data:"]
+    lines += [f"  {text}" for text in (*harmful[:8], *edits)]
+    if len(harmful) > 8:
+        lines.append(f"  and {len(harmful) - 8} more")
+    lines.append(
+        "To resume, set those back. For a new run, choose another --workdir; "
+        f"--config.init.checkpoint={workdir.path} starts it from these weights."
+    )
+    if not harmful:
+        lines.append("To go on with the edited data, add --config.data.allow_edits.")
+    return UserError("\n".join(lines))
+
+
+def check_restart(workdir: Workdir) -> None:
+    """Of a workdir with no checkpoint, whose metrics a new start would replace."""
+    if not (last := last_step(workdir)):
+        return
+    if not workdir.checkpoints.exists():  # Training makes that folder before its first step.
+        raise UserError(
+            f"{workdir.path} has metrics up to step {last}, but its checkpoints are gone.\n"
+            "Choose another --workdir or, to start again in this one, delete its metrics.jsonl."
+        )
+    log.warning("The run there reached step %d, but has no checkpoint. Starting again.", last)
 
 
 def _change(field: str, old: Any, new: Any) -> str:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -63,11 +64,12 @@ class Saver:
         try:
             checkpoints.write(self._workdir, checkpoint)
         except Exception as error:  # TensorStore reports the system's faults as ValueErrors.
-            cause = re.split(r" \[source locations|\n", str(error))[0]
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error)
             free = shutil.disk_usage(self._workdir.path).free / 2**20
             latest = checkpoints.latest_step(self._workdir)
             raise UserError(
-                f"Cannot save step {checkpoint.step} in {self._workdir.checkpoints}: {cause}\n"
+                f"Cannot save step {checkpoint.step} in {self._workdir.checkpoints}: {cause}.\n"
                 f"The disk has {free:,.0f} MiB free. Once that is mended, the same line again goes "
                 f"on from step {latest}."
             ) from error

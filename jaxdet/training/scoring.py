@@ -70,7 +70,7 @@ def follow(
     """Score each checkpoint that has no score yet, up to the run's last step.
 
     The record is kept apart from the trainer's, in `followed/NAME`. A checkpoint that the trainer
-    deletes before its turn is passed over.
+    deletes before its turn is passed over, and so is a damaged one.
     """
     own, averaged = Workdir(workdir.path / "followed" / name), uses_average(model.config)
     with own.claim():
@@ -85,9 +85,9 @@ def follow(
             done = steps[0]
             try:
                 model.step, variables = checkpoints.read_variables(workdir, done, averaged)
-            except (UserError, OSError):
+            except UserError as error:
                 if done in checkpoints.saved_steps(workdir):
-                    raise
+                    log.warning("%s It is passed over.", str(error).partition("\n")[0])
                 continue
             model.variables = jax.device_put(variables, devices.replicated())
             figures = score_split(model, name, split, journal, lambda line: print(line, flush=True))

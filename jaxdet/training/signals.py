@@ -1,41 +1,47 @@
 """SIGTERM and Ctrl-C, put off until the run is at a place where it can be saved."""
 
 import contextlib
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from jaxdet.errors import Interrupted
 
 
-@contextlib.contextmanager
-def deferred() -> Iterator[Callable[[], None]]:
-    """Gives a function that raises `Interrupted` once a signal has come.
+class Signals:
+    """Leaving it puts the program's own handlers back, and calls the one that was passed over."""
 
-    A second Ctrl-C does not wait. A second SIGTERM does, since launchers send it more than once.
-    """
-    received: list[int] = []
+    def __init__(self) -> None:
+        self._received: list[int] = []
+        self._before: dict[int, Any] = {}
 
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
+    def __enter__(self) -> Self:
+        return self
 
-    def check() -> None:
-        if received:
-            raise Interrupted(received[0])
-
-    before = {
-        int(number): signal.signal(number, note)
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()  # No other may set a handler.
-        and signal.getsignal(number) != signal.SIG_IGN
-    }
-    try:
-        yield check
-    finally:
-        for number, handler in before.items():
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        own = before[received[0]] if received else None
+        own = self._before[self._received[0]] if self._received else None
         if callable(own) and own is not signal.default_int_handler:
-            own(received[0], None)  # The program's, such as one that queues the job again.
+            own(self._received[0], None)  # It may queue the job again.
+
+    def defer(self) -> None:
+        """Call it once there is something to save."""
+        if self._before or threading.current_thread() is not threading.main_thread():
+            return  # No other thread may set a handler.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._before[number] = signal.signal(number, self._note)
+
+    def check(self) -> None:
+        if self._received:
+            raise Interrupted(self._received[0])
+
+    def _note(self, number: int, _: object) -> None:
+        """A second SIGTERM changes nothing, since launchers send it more than once."""
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt
+        self._received.append(number)
+        with contextlib.suppress(OSError):  # Not `print`, which this may have interrupted.
+            os.write(2, b"Stopping, once the run is saved.\n")

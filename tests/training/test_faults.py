@@ -233,11 +233,20 @@ DAMAGE = {
     "no optimizer": lambda folder: shutil.rmtree(folder / "optimizer"),
     "its description": lambda folder: write(folder / "_CHECKPOINT_METADATA", "{"),
     "its score": lambda folder: write(folder / "metrics/metrics", "\0\0"),
+    "no sums, no average": lambda folder: (
+        shutil.rmtree(folder / "average"),
+        (folder / "SHA256SUMS").unlink(),
+    ),
+    "few sums, a short file": lambda folder: (
+        write(sums := folder / "SHA256SUMS", sums.read_text().splitlines()[0]),
+        os.truncate(largest_file(folder), 100),
+    ),
     "every file": lambda folder: [path.write_bytes(b"") for path in contents(folder)],
     "nothing left": lambda folder: (shutil.rmtree(folder), folder.mkdir()),
 }
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's tasks.
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_and_is_kept(damage, whole, resumes, tmp_path, caplog):
     workdir = shutil.copytree(whole, tmp_path / "run")

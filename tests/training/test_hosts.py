@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 
 import numpy as np
 import psutil
@@ -158,6 +159,35 @@ def test_a_lost_process_ends_the_other_and_both_resume(line, together, tmp_path)
     assert kills.outcome(tmp_path, 10) == kills.outcome(together[0] / "a/run", 10)
 
 
+PROGRAM = """
+import sys, jaxdet
+from jaxdet import cluster
+cluster._SILENCE = 10
+path, workdir, *where = sys.argv[1:]
+address, count, rank = (flag.partition("=")[2] for flag in where)
+jaxdet.join_hosts(address, int(count), int(rank))
+model, data = jaxdet.load(workdir), jaxdet.open_dataset(path, "val")
+try:
+    model.evaluate(data, lambda index, found: 1 / (index - 20))
+except Exception as error:
+    print(repr(error), flush=True)
+while True:
+    model.evaluate(data)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "fate"), [(1, signal.SIGSTOP), (0, signal.SIGKILL)])
+def test_a_program_is_not_left_waiting(rank, fate, data):
+    """For a process that raises; and then for one that goes silent, or for the coordinator."""
+    with pair(data, TRAINED, devices=1, program=(sys.executable, "-c", PROGRAM)) as both:
+        both[0].until(lambda: "Process 1: ZeroDivisionError" in both[0].said()[0])
+        both[rank].send_signal(fate)
+        status, _, errors = both[1 - rank].result(timeout=120)
+    assert status != 0
+    assert "another task died" in errors or "Gloo all-reduce failed" in errors
+
+
 @pytest.mark.slow
 def test_a_signal_to_one_process_saves_and_ends_both(line, alone, tmp_path):
     """What one device saved goes on in two processes, and what they save goes on in one."""
@@ -202,7 +232,6 @@ def joined(monkeypatch):
             return asked.args
 
     monkeypatch.setattr("jax.distributed.initialize", initialize)
-    monkeypatch.setattr(socket, "socket", None)
     for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "PMI_"))]:
         monkeypatch.delenv(name)
     return join
@@ -247,3 +276,10 @@ def test_what_each_launcher_asks_of_jax(variables, given, asked, joined):
 def test_flags_that_cannot_join(given, message, joined):
     with pytest.raises(UserError, match=message):
         joined({}, **(FLAGS | given))
+
+
+def test_a_port_that_is_taken(joined):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        with pytest.raises(UserError, match="Address already in use"):
+            joined({}, coordinator_address=address, num_processes=2, process_id=0)

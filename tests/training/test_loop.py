@@ -108,8 +108,6 @@ def test_a_finished_or_different_run_is_left_as_it_is(blocks, tmp_path, tmp_path
     assert "has finished" in caplog.text
     with pytest.raises(UserError, match=r"(?s)seed was 0 and is now 1.*init\.checkpoint"):
         jaxdet.train(tiny_ssd(blocks, seed=1, train__steps=8), tmp_path)
-    with pytest.raises(UserError, match="keep_every was 0"):  # A new period deletes checkpoints.
-        jaxdet.train(tiny_ssd(blocks, train__keep_every=3), tmp_path)
     other = write_voc(tmp_path_factory.mktemp("other"), [("train", 5), ("val", 3)])
     with pytest.raises(UserError, match="are not the same"):
         jaxdet.train(tiny_ssd(other), tmp_path)

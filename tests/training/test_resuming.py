@@ -13,7 +13,7 @@ import jaxdet
 from jaxdet import UserError, api
 from jaxdet.training import provenance
 from tests.processes import Process
-from tests.samples import contents, tiny_ssd, voc_xml, write, write_voc
+from tests.samples import contents, run, tiny_ssd, voc_xml, write, write_voc
 
 pytestmark = pytest.mark.xdist_group("resuming")
 
@@ -52,13 +52,13 @@ def test_the_state_of_the_repository_that_holds_a_config(blocks, tmp_path):
     for words in ["init", "-b", "trial"], ["add", "."], ["commit", "-m", "A config"]:
         git(*words)
     write(file, text + "# Edited.\n")
-    run = api.plan(file, tmp_path / "run", {"data.path": blocks})
-    with run.workdir.claim():
-        provenance.record(run.workdir, run.config, 0, run.fingerprints)
+    plan = api.plan(file, tmp_path / "run", {"data.path": blocks})
+    with plan.workdir.claim():
+        provenance.record(plan.workdir, plan.config, 0, plan.fingerprints)
     state = dict(
         commit=git("rev-parse", "HEAD").strip(), branch="trial", modified=["configs/mine.py"]
     )
-    assert json.loads(run.workdir.provenance.read_text())["git"][str(tmp_path.resolve())] == state
+    assert json.loads(plan.workdir.provenance.read_text())["git"][str(tmp_path.resolve())] == state
 
 
 def test_harmless_changes_are_told(trained, moved, caplog):
@@ -72,6 +72,28 @@ def test_harmless_changes_are_told(trained, moved, caplog):
         f"is now '{moved}'",
     ):
         assert text in caplog.text
+
+
+def test_a_new_period_of_permanent_checkpoints_must_spare_the_old(trained, blocks, tmp_path):
+    workdir = shutil.copytree(trained, tmp_path / "run")
+    jaxdet.train(tiny_ssd(blocks, train__keep_every=4), workdir)
+    assert api.plan(tiny_ssd(blocks, train__keep_every=2), workdir).done == 4
+    for period in 0, 3, 8:
+        with pytest.raises(UserError, match="keep_every was 4"):
+            api.plan(tiny_ssd(blocks, train__keep_every=period), workdir)
+
+
+def test_metrics_that_outlive_their_checkpoints_are_not_replaced(trained, blocks, tmp_path):
+    workdir = shutil.copytree(trained, tmp_path / "run", ignore=lambda *_: ["checkpoints"])
+    with pytest.raises(UserError, match="up to step 4, but its checkpoints are gone"):
+        jaxdet.train(tiny_ssd(blocks), workdir)
+
+
+def test_a_follower_passes_over_a_damaged_checkpoint(trained, tmp_path):
+    workdir = shutil.copytree(trained, tmp_path / "run")
+    write(shutil.copytree(workdir / "checkpoints/4", workdir / "checkpoints/2") / "SHA256SUMS", "?")
+    status, out, errors = run("eval", f"--workdir={workdir}", "--follow")
+    assert (status, out[:6], "2 is damaged" in errors) == (0, "step 4", True)
 
 
 def relabel(root, name="red"):
