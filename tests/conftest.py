@@ -25,6 +25,15 @@ os.environ["XLA_FLAGS"] = f"{_EXACT} {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share its memory.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Before the test's fixtures, whatever their scope, and for the processes that it starts."""
+    marker = item.get_closest_marker("unoptimised")
+    is_on = marker is not None and marker.args != (False,)
+    jax.config.update("jax_disable_most_optimizations", is_on)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_on))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """One cache for all the workers of a test run, and never the user's own."""

@@ -17,7 +17,7 @@ from jaxdet.data.splits import SAMPLE
 from jaxdet.errors import UserError
 from jaxdet.inference import check_sizes
 from jaxdet.progress import Progress
-from jaxdet.training import checkpoints, provenance, start, stopping
+from jaxdet.training import checkpoints, provenance, resuming, start, stopping
 from jaxdet.training.feeding import fed
 from jaxdet.training.journal import Journal
 from jaxdet.training.monitoring import Monitor
@@ -84,6 +84,8 @@ def train(
         return
     if done:
         log.info("Resuming at step %d.", done)
+    else:
+        hosts.on_main(lambda: resuming.check_restart(workdir))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.explaining_memory(lambda: memory_advice(run)))

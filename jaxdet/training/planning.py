@@ -58,8 +58,6 @@ def plan(config: ConfigDict, workdir: Workdir) -> Plan:
         latest, done = checkpoints.latest_step(workdir), checkpoints.resumable_step(workdir)
         if done:
             resuming.check(workdir, config, fingerprints, done)
-        else:
-            resuming.check_restart(workdir)
         rows = [row for row in read_rows(workdir) if row["step"] <= done] if done else []
         return dict(
             latest=latest,

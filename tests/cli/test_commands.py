@@ -11,6 +11,8 @@ import jaxdet
 from tests.references import GOLDEN
 from tests.samples import TINY_SSD, contents, flags, plain_iou, run, write, write_voc
 
+pytestmark = pytest.mark.unoptimised
+
 TRAINED = GOLDEN / "workdirs/v1/run"
 WORKDIR = f"--workdir={TRAINED}"
 

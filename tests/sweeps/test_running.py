@@ -20,7 +20,7 @@ from jaxdet.training import stopping
 from tests.references import GOLDEN, ROOT
 from tests.samples import TINY_SSD, contents, flags, run, write
 
-pytestmark = pytest.mark.xdist_group("sweeps")
+pytestmark = [pytest.mark.xdist_group("sweeps"), pytest.mark.unoptimised]
 
 RATE, HUGE = "optimizer.learning_rate", 1e30
 SPACE = sweeps.product({RATE: (0.03, HUGE, 1e-4)}, {"seed": (0, 1)})

@@ -29,7 +29,7 @@ from tests.references import ROOT
 from tests.samples import TINY_RCNN, TINY_SSD, TINY_YOLO, contents, flags, run, tiny_ssd, write
 from tests.training import faulty
 
-pytestmark = pytest.mark.xdist_group("faults")
+pytestmark = [pytest.mark.xdist_group("faults"), pytest.mark.unoptimised]
 
 STEPS = 24
 load = functools.partial(jaxdet.load, trust_code=True)

@@ -14,7 +14,7 @@ from jaxdet.training.step import make_step
 from jaxdet.transfer import Weights, shapes, transfer
 from tests.samples import TINY_RCNN, TINY_SSD, flags, run, tiny_ssd
 
-pytestmark = pytest.mark.xdist_group("finetuning")
+pytestmark = [pytest.mark.xdist_group("finetuning"), pytest.mark.unoptimised]
 
 
 def flat(variables):

@@ -21,9 +21,11 @@ from tests.processes import Process, as_mpi, as_slurm, pair
 from tests.references import GOLDEN
 from tests.samples import TINY_SSD, contents, run, voc_xml, write, write_voc
 
-pytestmark = pytest.mark.xdist_group("hosts")
+pytestmark = [pytest.mark.xdist_group("hosts"), pytest.mark.unoptimised]
 
 TRAINED = GOLDEN / "workdirs/v1/run"
+IMPATIENT = "import sys, jaxdet, jaxdet.cluster; jaxdet.cluster._SILENCE = 10\n"
+COMMAND = "from jaxdet.cli.main import main; sys.exit(main())"
 CONFIG = """
 import jaxdet
 
@@ -144,14 +146,15 @@ def test_two_processes_score_each_image_once(model, data, outlined, tmp_path):
 @pytest.mark.slow
 def test_a_lost_process_ends_the_other_and_both_resume(line, together, tmp_path):
     line, workdir = [*line, "--config.train.fsdp", f"--workdir={tmp_path}"], Workdir(tmp_path)
-    with pair(*line) as (first, second):
+    with pair(*line, program=(sys.executable, "-c", IMPATIENT + COMMAND)) as (first, second):
         first.until(lambda: saved_steps(workdir))
         for process in first, second:
             sockets = psutil.Process(process.pid).net_connections()
             assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}
         second.kill()
         status, _, errors = first.result()
-    assert (status, "has lost another process" in errors) == (2, True), errors
+    # A broken connection does not always reach a device that is waiting. JAX's heartbeat does.
+    assert {2: "has lost another process", -signal.SIGABRT: "another task died"}[status] in errors
     assert saved_steps(workdir)[-1] < 10
     with pair(*line) as both:
         assert "Resuming at step" in both[0].succeed()[1]
@@ -160,9 +163,6 @@ def test_a_lost_process_ends_the_other_and_both_resume(line, together, tmp_path)
 
 
 PROGRAM = """
-import sys, jaxdet
-from jaxdet import cluster
-cluster._SILENCE = 10
 path, workdir, *where = sys.argv[1:]
 address, count, rank = (flag.partition("=")[2] for flag in where)
 jaxdet.join_hosts(address, int(count), int(rank))
@@ -180,7 +180,9 @@ while True:
 @pytest.mark.parametrize(("rank", "fate"), [(1, signal.SIGSTOP), (0, signal.SIGKILL)])
 def test_a_program_is_not_left_waiting(rank, fate, data):
     """For a process that raises; and then for one that goes silent, or for the coordinator."""
-    with pair(data, TRAINED, devices=1, program=(sys.executable, "-c", PROGRAM)) as both:
+    with pair(
+        data, TRAINED, devices=1, program=(sys.executable, "-c", IMPATIENT + PROGRAM)
+    ) as both:
         both[0].until(lambda: "Process 1: ZeroDivisionError" in both[0].said()[0])
         both[rank].send_signal(fate)
         status, _, errors = both[1 - rank].result(timeout=120)

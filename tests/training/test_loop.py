@@ -18,6 +18,8 @@ from tests.exports import Item, export, items
 from tests.references import GOLDEN, real_data
 from tests.samples import TINY_SSD, contents, flags, in_memory, run, tiny_ssd, write_voc
 
+pytestmark = pytest.mark.unoptimised
+
 
 def rows(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
@@ -205,6 +207,7 @@ def test_a_model_trained_on_tiles_predicts_and_scores_by_tiles(blocks):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised(False)
 def test_the_default_config_learns_real_data(tmp_path):
     model = jaxdet.train(jaxdet.load_config("ssd", {"data.path": real_data("bccd")}), tmp_path)
     scores = model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores

@@ -15,7 +15,7 @@ from jaxdet.training import provenance
 from tests.processes import Process
 from tests.samples import contents, run, tiny_ssd, voc_xml, write, write_voc
 
-pytestmark = pytest.mark.xdist_group("resuming")
+pytestmark = [pytest.mark.xdist_group("resuming"), pytest.mark.unoptimised]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from jaxdet.training.workdir import FORMAT_VERSION
 from tests.references import GOLDEN
 from tests.samples import contents, run, write
 
+pytestmark = pytest.mark.unoptimised
+
 
 @pytest.fixture
 def workdir(tmp_path):

@@ -16,7 +16,7 @@ from jaxdet.training.workdir import Workdir
 from tests.references import GOLDEN, real_data
 from tests.samples import PIPELINE, run, write
 
-pytestmark = pytest.mark.xdist_group("tfod_project")
+pytestmark = [pytest.mark.xdist_group("tfod_project"), pytest.mark.unoptimised]
 SAVED = GOLDEN / "tfod/seeded/tf1_saved/model.ckpt-7"
 MORE = f"""
 train_config {{
@@ -129,6 +129,7 @@ def test_a_checkpoint_is_scored_without_the_training_records(home, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised(False)
 def test_the_raccoon_project_learns(tmp_path):
     home, records = real_data("raccoon"), tmp_path / "records"
     labels = f"--input={home / 'data/train_labels.csv'}", "--config.data.skip_missing"
