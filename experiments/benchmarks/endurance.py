@@ -28,11 +28,12 @@ def main() -> None:
     parser.add_argument("--config", default="ssd")
     parser.add_argument("--steps", type=int, default=20_000)
     flags, process, add = parser.parse_args(), psutil.Process(), Tally.add
-    marks, spent = list[tuple[float, int]](), dict(scoring=0.0, saving=0.0)
+    marks, spent = list[tuple[float, int, int]](), dict(scoring=0.0, saving=0.0)
 
     def marked(tally: Tally, metrics: Any) -> None:
         add(tally, metrics)
-        marks.append((time.perf_counter() - spent["scoring"], process.memory_info().rss))
+        now, held = time.perf_counter() - spent["scoring"], process.memory_info()
+        marks.append((now, held.rss, held.rss - held.shared))
 
     def timed(owner: Any, name: str, kind: str) -> contextlib.AbstractContextManager:
         function: Callable[..., Any] = getattr(owner, name)
@@ -53,7 +54,7 @@ def main() -> None:
     ):
         config = jaxdet.train(flags.config, workdir, overrides={"train.steps": flags.steps}).config
 
-    times, memory = np.array(marks).T
+    times, *memories = np.array(marks).T
     period, total = config.train.checkpoint_every, times[-1] - times[0]
     warm = config.eval.every + WINDOW  # Everything has been compiled, and run once.
     # Each save's window is set against the mean of the windows before and after it.
@@ -61,10 +62,13 @@ def main() -> None:
     before, during, after = np.diff(times[starts + WINDOW * np.arange(-1, 3)[:, None]], axis=0)
     lost = during - (before + after) / 2
     print(f"{flags.steps} steps in {total:.0f} s, and {spent['scoring']:.0f} s of scoring.")
-    growth = memory[warm:] / memory[warm] - 1
-    print(f"Resident memory is {memory[warm] / 2**20:.0f} MiB at step {warm}.")
-    print(f"It has grown by {growth[-1]:.1%} at the end, and by {growth.max():.1%} at most.")
-    print("By tenths of the run, in MiB:", *(memory[warm :: flags.steps // 10] / 2**20).round())
+    # The system may drop pages of libraries, which would hide a leak in the first figure.
+    for kind, memory in zip(("Resident memory", "Without mapped files"), memories, strict=True):
+        growth = memory[warm:] / memory[warm] - 1
+        print(
+            f"{kind}: {memory[warm] / 2**20:.0f} MiB at step {warm}, {growth[-1]:+.1%} at the end, "
+            f"{growth.max():+.1%} at most."
+        )
     print(f"The loop waits for saves {spent['saving'] / total:.2%} of the time.")
     print(
         f"With the work in the background, {len(lost)} saves cost {1000 * lost.mean():.0f} ms each "

@@ -122,8 +122,8 @@ def set_aside(workdir: Workdir, after: int) -> None:
 
 
 def saved_steps(workdir: Workdir) -> list[int]:
-    folders = filter(Path.is_dir, workdir.checkpoints.glob("*"))
-    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+    names = os.listdir(workdir.checkpoints) if workdir.checkpoints.exists() else ()
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def latest_step(workdir: Workdir) -> int:

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -63,6 +64,16 @@ def test_a_run_older_than_a_field_resumes(workdir, blocks):
     config = jaxdet.load(workdir).config
     config.data.path = str(blocks)
     assert jaxdet.train(config, workdir).config.data.path == str(blocks)
+
+
+def test_a_checkpoint_that_names_gpus_opens_without_them(workdir):
+    """Releases before 0.7 stored each array's devices."""
+    expected, gpu = jaxdet.load(workdir).variables, dict(sharding_type="SingleDeviceSharding")
+    for path in workdir.glob("checkpoints/*/*/_sharding"):
+        names = json.loads(path.read_text())
+        write(path, json.dumps(dict.fromkeys(names, json.dumps(gpu | dict(device_str="cuda:7")))))
+    jax.tree.map(np.testing.assert_array_equal, jaxdet.load(workdir).variables, expected)
+    assert jaxdet.probe.state(workdir).step == 200
 
 
 def test_a_newer_format_is_refused(workdir):
