@@ -129,12 +129,14 @@ def write_lines(path: Path, objects: Iterable[Any]) -> None:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A JSON object a line. A last line that a crash cut short is passed over."""
-    objects, lines = [], path.read_bytes().split(b"\n") if path.exists() else []
+    objects, lines = [], path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(one := json.loads(line), dict) and isinstance(one.get("step"), int):
+            if isinstance(one := json.loads(line), dict) and isinstance(
+                one.get("step"), int | float
+            ):
                 objects.append(one)
                 continue
-        if line.strip() and number < len(lines):
+        if line.strip() and line.endswith((b"\n", b"\r")):
             raise UserError(f"{path}, line {number} is damaged. Mend it, or delete that line.")
     return objects
