@@ -24,15 +24,15 @@ from tensorboardX.proto.event_pb2 import Event
 from jaxdet.data.formats.record_files import Spool, TFRecordFile
 
 MAIN = Path(__file__).parents[2] / "main.py"
-STEPS, LOG_EVERY = 48, 4
+STEPS = 100
 SHORT = {
     "data.size": 128,
     "train.steps": STEPS,
     "train.batch_size": 4,
     "train.ema": 0.9,
-    "train.log_every": LOG_EVERY,
-    "train.checkpoint_every": 7,
-    "eval.every": 16,
+    "train.log_every": 4,
+    "train.checkpoint_every": 37,
+    "eval.every": 50,
     "eval.max_images": 16,
 }
 RUNS: dict[str, dict[str, Any]] = {
@@ -95,13 +95,13 @@ def _wait(process: subprocess.Popen, has_come: Callable[[], bool]) -> None:
 
 
 def kill(line: Sequence[str], workdir: Path, lines: int, rng: np.random.Generator) -> str | None:
-    """After one of its `lines` of metrics; half the time, in the next save. None: too late."""
-    first, in_save, delay = int(rng.integers(lines)), rng.random() < 0.5, rng.random()
+    """After one of its `lines` of metrics; half the time, in a save. None: too late."""
+    first, in_save, delay = int(rng.integers(lines)), bool(rng.random() < 0.5), rng.random()
     quiet: Any = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     with subprocess.Popen([*line, f"--workdir={workdir}"], **quiet) as process:
         _wait(process, lambda: _lines(workdir) >= first)
-        _wait(process, lambda: _is_saving(workdir) or not in_save)
-        time.sleep(delay * (0.25 if in_save else 0.5))
+        _wait(process, lambda: _is_saving(workdir) == in_save)
+        time.sleep(delay * (0.4 if in_save else 0.05))
         process.kill()
     if process.returncode not in (0, -signal.SIGKILL):
         raise RuntimeError(f"{line} ended with status {process.returncode}.")
