@@ -36,7 +36,13 @@ class Tally:
     def add(self, metrics: Scalars) -> None:
         self._step += 1
         self._unread.append(metrics)
-        if len(self._unread) > _QUEUED:
+        if len(self._unread) <= _QUEUED:
+            return
+        if jax.default_backend() == "cpu":
+            # Reading costs nothing there. Kept, these tiny buffers would lie between the steps'
+            # large ones, which glibc could then neither merge nor use again.
+            self._read(leaving=_QUEUED)
+        else:
             self._unread[-1 - _QUEUED]["loss"].block_until_ready()
 
     def line(self) -> dict[str, float]:
@@ -58,12 +64,13 @@ class Tally:
         self._stop_for([name for name, x in arrays.items() if not np.isfinite(x).all()], self._step)
         return Checkpoint(self._step, trees, rows)
 
-    def _read(self) -> Rows:
-        new = jax.tree.map(float, jax.device_get(self._unread))
-        for step, row in enumerate(new, self._step - len(new) + 1):
+    def _read(self, leaving: int = 0) -> Rows:
+        count, first = len(self._unread) - leaving, self._step - len(self._unread) + 1
+        new = jax.tree.map(float, jax.device_get(self._unread[:count]))
+        for step, row in enumerate(new, first):
             broken = [name for name, value in row.items() if not math.isfinite(value)]
             self._stop_for(sorted(broken, key=lambda name: not name.startswith("loss/")), step)
-        self._rows, self._unread = [*self._rows, *new], []
+        self._rows, self._unread = [*self._rows, *new], self._unread[count:]
         return self._rows
 
     def _stop_for(self, broken: list[str], step: int) -> None:
