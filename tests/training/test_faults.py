@@ -94,8 +94,10 @@ def steps_in(workdir):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_between_two_lines_of_metrics(number, train, resumes, tmp_path):
-    handler = signal.getsignal(number)
+def test_a_signal_saves_between_two_lines_of_metrics(number, train, resumes, tmp_path, request):
+    """It sets a handler first, since a job in the background ignores Ctrl-C."""
+    handler = signal.default_int_handler
+    request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     in_batch(7, lambda _: os.kill(os.getpid(), number))
     with pytest.raises(Interrupted, match=number.name):
         train(tmp_path)
