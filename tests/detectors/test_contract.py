@@ -117,6 +117,7 @@ def test_padding_changes_nothing(parts):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), plain, padded)
 
 
+@pytest.mark.unoptimised
 def test_one_compilation_per_padded_shape(parts):
     step, state = (
         make_step(parts.config, parts.detector),
