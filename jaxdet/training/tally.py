@@ -58,7 +58,7 @@ class Tally:
 
     def checkpoint(self, state: TrainState) -> Checkpoint:
         """Of the state after the last step. It is a copy, which later steps leave as it is."""
-        rows, trees = self._read(), devices.on_host(state.trees())
+        rows, trees = list(self._read()), devices.on_host(state.trees())
         learnt = {name: trees["variables"].get(name, {}) for name in ("params", "batch_stats")}
         arrays = flatten_dict(learnt, sep="/")
         self._stop_for([name for name, x in arrays.items() if not np.isfinite(x).all()], self._step)
@@ -70,7 +70,8 @@ class Tally:
         for step, row in enumerate(new, first):
             broken = [name for name, value in row.items() if not math.isfinite(value)]
             self._stop_for(sorted(broken, key=lambda name: not name.startswith("loss/")), step)
-        self._rows, self._unread = [*self._rows, *new], self._unread[count:]
+        self._rows += new
+        del self._unread[:count]
         return self._rows
 
     def _stop_for(self, broken: list[str], step: int) -> None:

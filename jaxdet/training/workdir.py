@@ -132,9 +132,8 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     objects, lines = [], path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(one := json.loads(line), dict) and isinstance(
-                one.get("step"), int | float
-            ):
+            one = json.loads(line)
+            if isinstance(one, dict) and isinstance(one.get("step"), int | float):
                 objects.append(one)
                 continue
         if line.strip() and line.endswith((b"\n", b"\r")):
