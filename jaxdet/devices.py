@@ -55,9 +55,15 @@ def on_host(tree: Any) -> Any:
     return jax.tree.map(np.array, jax.device_get(jax.tree.map(whole, tree)))
 
 
-def compiler_options(deterministic: bool) -> dict[str, Any]:
-    """A GPU otherwise picks kernels by timing them, and sums in no fixed order."""
-    return {"xla_gpu_deterministic_ops": True} if deterministic else {}
+def compiler_options(deterministic: bool = False) -> dict[str, Any]:
+    """Without `deterministic`, a GPU picks kernels by timing them, and sums in no fixed order."""
+    options = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512 unless it is asked.
+    return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """`jax.jit`, as the training step and inference are compiled."""
+    return jax.jit(function, compiler_options=compiler_options())
 
 
 @contextlib.contextmanager

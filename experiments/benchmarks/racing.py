@@ -1,0 +1,145 @@
+"""A race: jaxdet and a peer take turns at one job, so that a busy machine slows both."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+_MOST_ROUNDS, _TRIALS = 101, 3
+
+
+class Entrant(NamedTuple):
+    """One way to do a job."""
+
+    python: str
+    job: str  # `module.function`, within this package.
+    arguments: Mapping[str, Any]
+    way: str = ""  # What sets it apart from its side's other ways.
+    environment: Mapping[str, str] = {}
+
+
+class Race(NamedTuple):
+    group: str
+    title: str
+    ours: Entrant
+    peers: Sequence[Entrant]  # The fastest of them runs the race.
+    check: Callable[[Any, Any], Any]  # Raises unless the two results agree.
+    target: float | None = None  # For the ratio of speeds, on two cores.
+    flops: Entrant | None = None  # Its result is the job's arithmetic.
+    dtype: str = "float32"
+
+
+class Side(NamedTuple):
+    name: str
+    seconds: list[float]  # Of each round.
+    compiling: float  # By how many seconds the first call was slower.
+    memory: int  # At its peak, in bytes. The least of any of the side's ways.
+
+
+class Result(NamedTuple):
+    group: str
+    title: str
+    ours: Side
+    peer: Side
+    target: float | None
+    share_of_peak: float | None = None
+
+    def ratios(self) -> np.ndarray:
+        """The quartiles, over the rounds, of our speed divided by the peer's."""
+        return np.percentile(np.divide(self.peer.seconds, self.ours.seconds), [25, 50, 75])
+
+
+class Worker:
+    """An entrant's process. It starts on its first call at once, beside any others."""
+
+    def __init__(self, entrant: Entrant) -> None:
+        module, function = f"{__package__}.{entrant.job}".rsplit(".", 1)
+        arguments = json.dumps(entrant.arguments, default=str)
+        self.entrant, self.answers = entrant, list[dict[str, Any]]()
+        self._process = subprocess.Popen(
+            [entrant.python, "-m", f"{__package__}.serving", module, function, arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            env=os.environ | entrant.environment,
+        )
+        print(file=self._process.stdin, flush=True)
+
+    def first(self) -> dict[str, Any]:
+        return self.answers[0] if self.answers else self._read()
+
+    def call(self) -> float:
+        time.sleep(0.03)  # The other side's threads spin for a while after their work.
+        print(file=self._process.stdin, flush=True)
+        return self._read()["seconds"]
+
+    def _read(self) -> dict[str, Any]:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(
+                f"{self.entrant.job} failed under {self.entrant.python}. The peers need an "
+                "environment with experiments/benchmarks/requirements.txt, as --peer_python."
+            )
+        self.answers.append(json.loads(line))
+        return self.answers[-1]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def result_of(entrant: Entrant) -> Any:
+    """Of a job that runs once."""
+    with contextlib.closing(Worker(entrant)) as worker:
+        return worker.first()["result"]
+
+
+def run(races: Sequence[Race], seconds: float, is_crowded: bool) -> Iterator[Result]:
+    """Each race lasts about `seconds`, and at least three rounds.
+
+    With `is_crowded`, all their processes compile at once. Timing always has the machine to itself.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def started(entrant: Entrant) -> Worker:
+            worker = stack.enter_context(contextlib.closing(Worker(entrant)))
+            if not is_crowded:
+                worker.first()
+            return worker
+
+        fields = [[*map(started, (race.ours, *race.peers))] for race in races]
+        for race, (ours, *peers) in zip(races, fields, strict=True):
+            for peer in peers:
+                race.check(ours.first()["result"], peer.first()["result"])
+        for race, (ours, *peers) in zip(races, fields, strict=True):
+            yield _timed(race, ours, peers, seconds)
+
+
+def _timed(race: Race, ours: Worker, peers: Sequence[Worker], seconds: float) -> Result:
+    if len(peers) > 1:
+        trials = [[worker.call() for worker in (ours, *peers)] for _ in range(_TRIALS)]
+        peer = peers[np.median(trials, 0)[1:].argmin()]
+    else:
+        [peer] = peers
+    rounds, deadline = list[tuple[float, float]](), time.monotonic() + seconds
+    while len(rounds) < 3 or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
+        rounds.append((ours.call(), peer.call()))
+    own, theirs = np.transpose(rounds).tolist()
+    return Result(
+        race.group, race.title, _side(ours, own, [ours]), _side(peer, theirs, peers), race.target
+    )
+
+
+def _side(worker: Worker, seconds: list[float], ways: Sequence[Worker]) -> Side:
+    first = worker.first()
+    name = ", ".join(filter(None, [first["version"], worker.entrant.way]))
+    memory = min(way.answers[-1]["memory"] for way in ways)
+    return Side(name, seconds, max(0.0, first["seconds"] - float(np.median(seconds))), memory)
