@@ -1,6 +1,7 @@
 """A dataset's files: listing them, reading their text, and telling when they have changed."""
 
 import functools
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -39,6 +40,11 @@ class ImageFile(str):
         return stamp(self)
 
 
+def full_path(path: str | Path) -> Path:
+    """From the file system's root. Unlike `Path.resolve`, it follows no link."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def stamp(path: str | Path) -> str:
     """Any later change to the file, even one that restores its date, changes this."""
     status = os.stat(path)
@@ -65,6 +71,10 @@ def walk(root: str | Path) -> Iterator[tuple[str, list[str]]]:
 
 def files_under(root: Path) -> Iterator[Path]:
     return (Path(folder, name) for folder, names in walk(root) for name in names)
+
+
+def paths_in(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(names_in(folder))]
 
 
 def names_in(folder: str | PurePath) -> set[str]:
@@ -144,6 +154,14 @@ def read_text(path: Path, options: ReadOptions) -> str:
 def read_lines(path: Path, options: ReadOptions) -> list[str]:
     """The lines of a list, trimmed, without the blank ones."""
     return [line.strip() for line in read_text(path, options).splitlines() if line.strip()]
+
+
+def finite_number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
 def opening(path: Path, size: int = 2**14) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 from jaxdet.conventions import respelt
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.files import read_text
-from jaxdet.data.formats.coco_json import as_id, explained
-from jaxdet.data.formats.coco_outlines import as_mask
+from jaxdet.data.formats.coco_json import JsonFile, as_id
+from jaxdet.data.formats.coco_masks import as_mask
 from jaxdet.data.masks import Rle, as_rle
 from jaxdet.data.options import ReadOptions
 from jaxdet.data.writers.coco import category_ids
@@ -66,12 +66,14 @@ def _images(path: Path, rows: Sequence[_Row], dataset: Dataset) -> list[int]:
     if all(row.file_name for row in rows):
         places = _unique([name.name for name in names]) | _unique([*map(str, names)])
         places |= _unique([f"{name} ({id})" for name, id in zip(names, ids, strict=True)])
-        files = (str(row.file_name).replace("\\", "/") for row in rows)
-        keys = (
-            (f"{f} ({id})", f, f.rpartition("/")[2]) for f, id in zip(files, wanted, strict=True)
-        )
-        known = [next((key for key in own if key in places), own[1]) for own in keys]
-        return _look_up(path, "image", known, places)
+
+        def spelling(row: _Row, id: str) -> str:
+            """The fullest one that the dataset knows. The id parts images of one name."""
+            file = str(row.file_name).replace("\\", "/")
+            spellings = f"{file} ({id})", file, file.rpartition("/")[2]
+            return next((text for text in spellings if text in places), file)
+
+        return _look_up(path, "image", [*map(spelling, rows, wanted)], places)
     stems = [name.stem for name in names]
     by_id, by_stem = _unique(ids), _unique([s.lstrip("0") or s[:1] for s in stems]) | _unique(stems)
     if not by_stem.keys() >= {*wanted}:
@@ -104,13 +106,9 @@ def _labels(
         )
     places = {str(id): label for label, id in enumerate(category_ids(dataset)) if id is not None}
     wanted = [str(as_id(row.category_id)) for row in rows]
-    return [
-        *(
-            map(places.get, wanted)
-            if is_selection
-            else _look_up(path, "category_id", wanted, places)
-        )
-    ]
+    if is_selection:
+        return [places.get(id) for id in wanted]
+    return [*_look_up(path, "category_id", wanted, places)]
 
 
 def _mask(path: Path, number: int, row: _Row, size: tuple[int, int]) -> Rle:
@@ -130,7 +128,7 @@ def read_results(path: Path, dataset: Dataset, is_selection: bool = False) -> Re
     data = read_text(path, ReadOptions()).encode()
     if data.lstrip().startswith(b"{"):
         raise UserError(f"{path} is not a results file, which is a list of detections.")
-    with explained(path, data):
+    with JsonFile(path, data).explained():
         rows = msgspec.json.decode(data, type=list[_Row], strict=False)
     labels = _labels(path, rows, dataset, is_selection)
     by_image = [list[tuple]() for _ in dataset.records]

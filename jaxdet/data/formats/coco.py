@@ -11,11 +11,13 @@ from jaxdet.data import cache
 from jaxdet.data.dataset import OBJECT, Dataset, Id, Oddities, Record
 from jaxdet.data.files import Folder, check_size
 from jaxdet.data.formats import coco_json
-from jaxdet.data.formats.coco_json import Contents
+from jaxdet.data.formats.coco_index import Contents, parse
+from jaxdet.data.formats.coco_masks import Masks
+from jaxdet.data.formats.file_splits import by_file
 from jaxdet.data.layout import training_first
 from jaxdet.data.locating import locate
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.source import Source, by_file, distinct
+from jaxdet.data.source import Source, distinct
 from jaxdet.errors import UserError
 
 
@@ -32,8 +34,7 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     files = {}
     for path in training_first(paths, folder.root):
         check_size(path, options, growth=3)
-        parse = functools.partial(coco_json.parse, path, options)
-        files[path] = cache.remembered(path, Contents, parse)
+        files[path] = cache.remembered(path, Contents, functools.partial(parse, path, options))
     oddities, used = Oddities(), {name for file in files.values() for name in file.used_names()}
     classes = {path: _classes(file, used, oddities) for path, file in files.items()}
     class_names = tuple(dict.fromkeys(n for kept in classes.values() for n in kept.values()))
@@ -76,7 +77,7 @@ def _dataset(
         folder.name_of(image) if image else name
         for image, name in zip(files, file.names, strict=True)
     ]
-    masks = coco_json.Masks(path, file.spans, options)
+    masks = Masks(path, file.spans, options)
     same = itertools.repeat
     records = list(map(Record, names, files, same(str(path)), file.sizes, file.ids, same(masks)))
     ids: dict[str, Id] = {name: file.categories[place].id for place, name in classes.items()}

@@ -1,4 +1,4 @@
-"""Telling what the columns of a CSV file hold, from its header."""
+"""Telling what the columns of a CSV file hold, from its header or from their number."""
 
 import logging
 import re
@@ -27,6 +27,15 @@ _HEADINGS = {
     "difficult": "difficult isdifficult ignore",
     "crowd": "iscrowd crowd",
 }
+# Without a header: keras-retinanet's columns, the same with the class first, the TF API's,
+# SKU-110K's, and those of one class.
+LAYOUTS = [
+    ("file", "x1", "y1", "x2", "y2", "class"),
+    ("file", "class", "x1", "y1", "x2", "y2"),
+    ("file", "width", "height", "class", "x1", "y1", "x2", "y2"),
+    ("file", "x1", "y1", "x2", "y2", "class", "width", "height"),
+    ("file", "x1", "y1", "x2", "y2"),
+]
 Line = tuple[int, list[str]]  # Its number, and its cells.
 Columns = dict[str, int]
 
@@ -44,13 +53,17 @@ def columns_of(cells: list[str]) -> Columns | None:
         take(column, headings)
     take("class" if "file" in columns else "file", "name")
     unread = [cells[place] for heading, place in places.items() if heading != "width"]
-    is_ended = {"x2", "w"} & columns.keys() or any(
-        re.search(r"(?i)(width|[\W_]w)$", c) for c in unread
-    )
-    take("width" if is_ended else "w", "width")
-    take("height" if is_ended else "h", "height")
+    has_other_width = any(re.search(r"(?i)(width|[\W_]w)$", heading) for heading in unread)
+    is_of_image = "x2" in columns or "w" in columns or has_other_width
+    take("width" if is_of_image else "w", "width")
+    take("height" if is_of_image else "h", "height")
     ends = {"x2", "y2"} <= columns.keys() or {"w", "h"} <= columns.keys()
     return columns if ends and {"file", "x1", "y1"} <= columns.keys() else None
+
+
+def width_of(cells: list[str]) -> int:
+    """Without the empty cells at the end, with which spreadsheets pad a row."""
+    return 1 + max(place for place, cell in enumerate(cells) if cell)
 
 
 def has_scores(body: list[Line], columns: Columns) -> bool:
@@ -60,7 +73,7 @@ def has_scores(body: list[Line], columns: Columns) -> bool:
 
 def refuse_unheaded(path: Path, header: list[str], body: list[Line]) -> None:
     """More cells than headings: something holds the delimiter, and the columns have slipped."""
-    width = 1 + max(place for place, cell in enumerate(header) if cell)
+    width = width_of(header)
     for number, cells in body:
         if any(cells[width:]):
             raise UserError(

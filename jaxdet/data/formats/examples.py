@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -39,7 +39,15 @@ class Entry(msgspec.Struct, array_like=True):
 Index = list[tuple[Shard, list[Entry]]]
 
 
-def index_of(shard: Shard, describe: Callable[[Features], Entry]) -> list[Entry]:
+def index_of(shards: Iterable[Shard], describe: Callable[[Features], Entry]) -> Index:
+    return [(shard, _entries(shard, describe)) for shard in shards]
+
+
+def entries_of(index: Index) -> Iterator[Entry]:
+    return (entry for _, entries in index for entry in entries)
+
+
+def _entries(shard: Shard, describe: Callable[[Features], Entry]) -> list[Entry]:
     def scan() -> list[Entry]:
         return [
             msgspec.structs.replace(describe(Features(data, shard.path, number)), position=position)
@@ -53,10 +61,10 @@ def index_of(shard: Shard, describe: Callable[[Features], Entry]) -> list[Entry]
 
 def require_all_shards(paths: Sequence[Path]) -> None:
     present = set(paths)
-    for path in {SHARD.sub(r"-00000-of-\2", str(path)) for path in paths}:
-        count = int(found[2]) if (found := SHARD.search(Path(path).name)) else 0
+    for first in {path.with_name(SHARD.sub(r"-00000-of-\2", path.name)) for path in paths}:
+        count = int(found[2]) if (found := SHARD.search(first.name)) else 0
         for number in range(count):
-            shard = Path(path).with_name(SHARD.sub(rf"-{number:05}-of-\2", Path(path).name))
+            shard = first.with_name(SHARD.sub(rf"-{number:05}-of-\2", first.name))
             if shard not in present:
                 raise UserError(f"The shard {shard} is missing. Restore it.")
 

@@ -51,8 +51,14 @@ class Features:
         except UnicodeDecodeError as error:
             raise UserError(f"{self.place}: {key} is not UTF-8. Write it as UTF-8.") from error
 
+    def text(self, key: str) -> str:
+        return next(iter(self.texts(key)), "")
+
+    def per_object(self, key: str, count: int, default: float = 0) -> list[Any]:
+        return self.column(key, self.numbers(key), count, default)
+
     def column(self, key: str, values: Iterable[Any], count: int, default: Any) -> list[Any]:
-        """A value per object."""
+        """`values`, which must be one for each object. If there are none, all have the default."""
         if len(found := list(values)) not in (0, count):
             raise UserError(f"{self.place}: {key} has {len(found)} values for {count} boxes.")
         return found or [default] * count

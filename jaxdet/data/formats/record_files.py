@@ -39,11 +39,8 @@ def checksum(data: bytes) -> int:
 
 
 def framed(data: bytes) -> bytes:
-    return (
-        _HEAD.pack(len(data), checksum(len(data).to_bytes(8, "little")))
-        + data
-        + _FOOT.pack(checksum(data))
-    )
+    head = _HEAD.pack(len(data), checksum(len(data).to_bytes(8, "little")))
+    return head + data + _FOOT.pack(checksum(data))
 
 
 def _damaged(path: Path, number: int, cause: str) -> UserError:
@@ -105,14 +102,20 @@ class TFRecordFile:
                 raise _damaged(self.path, number, cause) from error
 
     def read(self, position: int, number: int) -> bytes:
-        with contextlib.ExitStack() as stack:
-            if self.gzipped:
-                stack.enter_context(self._spool.lock)
-            file = self._spool.file if self.gzipped else stack.enter_context(self.path.open("rb"))
+        with self._plain_file() as file:
             file.seek(position)
             if (data := _next_record(file, self.path, number)) is None:
                 raise _damaged(self.path, number, "the file is truncated")
         return data
+
+    @contextlib.contextmanager
+    def _plain_file(self) -> Iterator[BinaryIO]:
+        if self.gzipped:
+            with self._spool.lock:
+                yield self._spool.file
+        else:
+            with self.path.open("rb") as file:
+                yield file
 
 
 class ArrayRecordFile:

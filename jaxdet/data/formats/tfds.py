@@ -13,11 +13,18 @@ import msgspec
 
 from jaxdet.data.dataset import Dataset, Oddities
 from jaxdet.data.files import Folder, read_bytes, read_lines
-from jaxdet.data.formats.examples import Entry, Index, as_dataset, index_of, require_all_shards
+from jaxdet.data.formats.examples import (
+    Entry,
+    Index,
+    as_dataset,
+    entries_of,
+    index_of,
+    require_all_shards,
+)
 from jaxdet.data.formats.features import Features
 from jaxdet.data.formats.record_files import ArrayRecordFile, Spool, TFRecordFile
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.source import Source, distinct
+from jaxdet.data.source import Source, distinct, numbered
 from jaxdet.errors import UserError, first_few
 
 INFO = "dataset_info.json"
@@ -38,7 +45,12 @@ class _Info(msgspec.Struct, rename="camel"):
 def find(folder: Folder) -> list[Path]:
     """Hugging Face's `dataset_info.json` has no `features.json` beside it."""
     paths = [path for path in folder.ending(INFO) if path.with_name("features.json").exists()]
-    return [path for path in paths if "incomplete" not in path.parent.name]
+    return list(filter(is_finished, paths))
+
+
+def is_finished(info: Path) -> bool:
+    """TFDS prepares a set under a folder name that says otherwise, and then renames it."""
+    return "incomplete" not in info.parent.name
 
 
 def newest(paths: Sequence[Path]) -> Path:
@@ -49,40 +61,16 @@ def newest(paths: Sequence[Path]) -> Path:
 
 
 def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
-    path, oddities, spool = newest(paths), Oddities(), Spool()
-    try:
-        info = msgspec.json.decode(read_bytes(path, options), type=_Info, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: {error}. Prepare the dataset again.") from error
-    if info.file_format not in ("tfrecord", "array_record"):
-        raise UserError(
-            f"{path}: it is {info.file_format}. Prepare it as array_record or tfrecord."
-        )
-
-    @functools.cache
-    def index(split: str) -> Index:
-        pattern = glob.escape(f"{info.name}-{split}.{info.file_format}") + "-*-of-*"
-        shards = sorted(path.parent / name for name in glob.glob(pattern, root_dir=path.parent))
-        require_all_shards(shards)
-        is_array = info.file_format == "array_record"
-        files = [ArrayRecordFile(p) if is_array else TFRecordFile(p, spool) for p in shards]
-        found: Index = [(file, index_of(file, _describe)) for file in files]
-        [stated] = {sum(item.shard_lengths) for item in info.splits if item.name == split}
-        if (count := sum(len(entries) for _, entries in found)) != stated:
-            raise UserError(
-                f"{path} says that '{split}' has {stated} examples, but its shards hold {count}.\n"
-                "Copy or prepare the dataset again."
-            )
-        return found
-
+    path, oddities = newest(paths), Oddities()
+    info = _read_info(path, options)
+    index = functools.cache(functools.partial(_index, path, info, Spool()))
     splits = [split.name for split in info.splits]
     labels = Path(options.label_map or path.with_name("objects-label.labels.txt")).expanduser()
     if options.label_map or labels.exists():
         class_names = distinct(read_lines(labels, options), oddities)
     else:
-        entries = (entry for split in splits for _, entries in index(split) for entry in entries)
-        count = 1 + max((label for entry in entries for label in entry.labels), default=-1)
-        class_names = list(map(str, range(min(count, options.max_classes + 1))))
+        entries = (entry for split in splits for entry in entries_of(index(split)))
+        class_names = numbered((label for entry in entries for label in entry.labels), options)
         oddities["classes known only by number"] = class_names
 
     def labels_of(entry: Entry) -> list[int]:
@@ -101,6 +89,34 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     return Source(tuple(class_names), readers, oddities=oddities)
 
 
+def _read_info(path: Path, options: ReadOptions) -> _Info:
+    try:
+        info = msgspec.json.decode(read_bytes(path, options), type=_Info, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: {error}. Prepare the dataset again.") from error
+    if info.file_format not in ("tfrecord", "array_record"):
+        raise UserError(
+            f"{path}: it is {info.file_format}. Prepare it as array_record or tfrecord."
+        )
+    return info
+
+
+def _index(path: Path, info: _Info, spool: Spool, split: str) -> Index:
+    pattern = glob.escape(f"{info.name}-{split}.{info.file_format}") + "-*-of-*"
+    shards = sorted(path.parent / name for name in glob.glob(pattern, root_dir=path.parent))
+    require_all_shards(shards)
+    is_array = info.file_format == "array_record"
+    files = [ArrayRecordFile(p) if is_array else TFRecordFile(p, spool) for p in shards]
+    index = index_of(files, _describe)
+    [stated] = {sum(item.shard_lengths) for item in info.splits if item.name == split}
+    if (count := sum(len(entries) for _, entries in index)) != stated:
+        raise UserError(
+            f"{path} says that '{split}' has {stated} examples, but its shards hold {count}.\n"
+            "Copy or prepare the dataset again."
+        )
+    return index
+
+
 def _describe(features: Features) -> Entry:
     if not all(key in features for key in ("image", "objects/bbox", "objects/label")):
         raise UserError(
@@ -110,15 +126,12 @@ def _describe(features: Features) -> Entry:
     corners, labels = features.numbers("objects/bbox"), features.numbers("objects/label")
     if len(corners) != 4 * len(labels) or features.kind("objects/label") == "float_list":
         raise UserError(f"{features.place}: its boxes and labels do not go together.")
-
-    def column(key: str) -> list[float]:
-        return features.column(key, features.numbers(key), len(labels), 0)
-
+    column = functools.partial(features.per_object, count=len(labels))
     top, left, bottom, right = (map(float, corners[side::4]) for side in range(4))
     has_masks = features.kind(MASKS) == "bytes_list" and len(features.values(MASKS)) == len(labels)
     ids = features.numbers("image/id") if features.kind("image/id") == "int64_list" else []
     return Entry(
-        name=next(iter(features.texts("image/filename")), ""),
+        name=features.text("image/filename"),
         id=ids[0] if ids else None,
         size=(0, 0),
         boxes=list(zip(left, top, right, bottom, strict=True)),

@@ -9,17 +9,17 @@ import re
 import sys
 from pathlib import Path
 
-from jaxdet.data.formats.tfds import INFO, newest
+from jaxdet.data.formats.tfds import INFO, is_finished, newest
 from jaxdet.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_REQUEST = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::([\d*]+\.[\d*]+\.[\d*]+))?")
+
 
 def prepared(request: str) -> Path:
     """The folder of `NAME`, `NAME/CONFIG` or `NAME/CONFIG:VERSION`."""
-    if not (
-        parts := re.fullmatch(r"(\w+)(?:/(\w[\w.-]*))?(?::([\d*]+\.[\d*]+\.[\d*]+))?", request)
-    ):
+    if not (parts := _REQUEST.fullmatch(request)):
         raise UserError(f"data.path: write tfds:{request} as tfds:NAME, or NAME/CONFIG:1.0.0.")
     name, config, version = parts.groups("")
     data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
@@ -28,8 +28,8 @@ def prepared(request: str) -> Path:
         config = config or metadata["default_config_name"]
     for pattern in (f"{version or '*.*.*'}/{INFO}", f"*/{version or '*.*.*'}/{INFO}"):
         found = (data_dir / name / config).glob(pattern)
-        if whole := [path for path in found if "incomplete" not in path.parent.name]:
-            return newest(whole).parent.absolute()
+        if finished := list(filter(is_finished, found)):
+            return newest(finished).parent.absolute()
     return _prepare(request, name, data_dir)
 
 
