@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pydantic
 from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
 from jaxdet import ops
-from jaxdet.conventions import detection_limit
 from jaxdet.errors import UserError
+from jaxdet.nets.assembly import RARE_LOGIT, MapNames, init_and_apply, nms_settings, window_of
 from jaxdet.nets.backbones import BACKBONES, FeatureMap
 from jaxdet.nets.features import feature_maps
 from jaxdet.nets.heads import HEADS, Branch
@@ -28,14 +27,14 @@ from jaxdet.ops.boxes import Boxes, IoUKind, centers_and_sizes
 from jaxdet.ops.losses import CLASS_LOSSES
 from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import NonNegative, Positive, Settings
-from jaxdet.structs import Detector, Instances, Scalars, Variables
+from jaxdet.structs import Detector, Instances, Scalars
 
 
 class ModelSettings(Settings):
     name: str = "fcos"
     style: Style = Style()
     backbone: Annotated[Any, BACKBONES.check] = "small"
-    features: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = ("c3", "c4", "c5")
+    features: MapNames = ("c3", "c4", "c5")
     neck: Annotated[Any, NECKS.check] = "fpn"
     head: Annotated[Any, HEADS.check] = "shared"
     radius: Positive = 1.5  # In strides: how far from an object's centre its cells lie.
@@ -60,8 +59,7 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Outputs:
         maps, _ = feature_maps(self.model, images, train)
-        # Scores start at 0.01, or the many negatives swamp the first steps.
-        classes = Branch("class", self.classes, -math.log(99))
+        classes = Branch("class", self.classes, RARE_LOGIT)
         branches = Branch("box", 4, math.log(2)), classes, Branch("centerness", 1)
         head = HEADS.bind(self.model.head)(
             style_of(self.model, "head"), branches, [1] * len(maps), name="head"
@@ -83,6 +81,13 @@ def _distances(cells: Boxes, boxes: Boxes) -> list[Array]:
     """From each cell's centre to the left, top, right and bottom. Negative outside."""
     x, y = (cells[..., 0] + cells[..., 2]) / 2, (cells[..., 1] + cells[..., 3]) / 2
     return [x - boxes[..., 0], y - boxes[..., 1], boxes[..., 2] - x, boxes[..., 3] - y]
+
+
+def _centerness(cells: Boxes, boxes: Boxes) -> Array:
+    """Equation 3: it is 1 at the centre of a box, and falls towards 0 at its sides."""
+    left, top, right, bottom = (distance.clip(0.5) for distance in _distances(cells, boxes))
+    across = jnp.minimum(left, right) / jnp.maximum(left, right)
+    return jnp.sqrt(across * jnp.minimum(top, bottom) / jnp.maximum(top, bottom))
 
 
 def _assign(model: ConfigDict, cells: Float[Array, "n 4"], truth: Instances) -> ops.Targets:
@@ -115,28 +120,14 @@ def matches(
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
-    model, network = config.model, Network(config.model, num_classes)
+    model, nms = config.model, nms_settings(config)
     if model.class_loss.name == "softmax":
         raise UserError("FCOS has no background class for a softmax. Use another model.class_loss.")
-    limit = model.nms.max_detections or detection_limit(config.data.max_objects)
-
-    def init(key: Array, images: Array) -> Variables:
-        return dict(network.init(key, images, False))
-
-    def apply(
-        variables: Variables, images: Array, sizes: Array, *, train: bool, key: Array, **_: Any
-    ) -> tuple[Outputs, Variables]:
-        rngs = {"dropout": key}
-        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"], rngs=rngs)
-        return outputs, dict(state)
+    init, apply = init_and_apply(Network(model, num_classes))
 
     def loss(outputs: Outputs, truth: Instances, **_: Any) -> tuple[Scalars, Scalars]:
         targets = jax.vmap(functools.partial(_assign, model))(outputs.cells, truth)
-        left, top, right, bottom = (d.clip(0.5) for d in _distances(outputs.cells, targets.boxes))
-        across = jnp.minimum(left, right) / jnp.maximum(left, right)
-        centerness = jnp.sqrt(
-            across * jnp.minimum(top, bottom) / jnp.maximum(top, bottom)
-        )  # Eq. 3.
+        centerness = _centerness(outputs.cells, targets.boxes)
 
         def mean(losses: Float[Array, "b n"], weights: Float[Array, "b n"]) -> Array:
             return (losses * weights).sum() / jnp.maximum(weights.sum(), 1e-6)
@@ -155,9 +146,9 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
 
     @jax.vmap
     def decode(outputs: Outputs, size: Array) -> Instances:
-        boxes = ops.clip(outputs.boxes, jnp.array([0, 0, size[1], size[0]], jnp.float32))
+        boxes = ops.clip(outputs.boxes, window_of(size))
         scores = jnp.sqrt(nn.sigmoid(outputs.logits) * nn.sigmoid(outputs.centerness)[:, None])
         scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
-        return ops.multiclass_nms(boxes, scores, **{**model.nms, "max_detections": limit})
+        return ops.multiclass_nms(boxes, scores, **nms)
 
     return Detector(init, apply, loss, decode)
