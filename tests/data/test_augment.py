@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdet import Instances, UserError
-from jaxdet.data.augment import AUGMENTATIONS, color, darknet, geometric, pipeline
+from jaxdet.data.augment import AUGMENTATIONS, color, cropping, darknet, pipeline
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import FILL, Placement, crop
 from tests.references import recorded
@@ -222,7 +222,7 @@ def test_a_sliver_becomes_an_ignore_region():
 
 @given(st.integers(0, 9999))
 def test_ssd_crop_keeps_an_object(seed):
-    assert geometric.ssd_crop(lopsided(), np.random.default_rng(seed)).truth.ignored().tolist() == [
+    assert cropping.ssd_crop(lopsided(), np.random.default_rng(seed)).truth.ignored().tolist() == [
         False
     ]
 

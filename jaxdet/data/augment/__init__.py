@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.random import Generator
 
-from jaxdet.data.augment import color, darknet, geometric, mixing, tf_color, tf_geometric
+from jaxdet.data.augment import color, cropping, darknet, geometric, mixing, tf_color, tf_geometric
 from jaxdet.data.augment.context import Context
 from jaxdet.data.dataset import Example
 from jaxdet.data.images import Size
@@ -17,12 +17,12 @@ AUGMENTATIONS = Parts(
     flip=geometric.flip,
     quarter_turn=geometric.quarter_turn,
     rotate=geometric.rotate,
-    scale_jitter=geometric.scale_jitter,
-    zoom_out=geometric.zoom_out,
-    ssd_crop=geometric.ssd_crop,
-    crop_to_aspect=geometric.crop_to_aspect,
-    pad_to_aspect=geometric.pad_to_aspect,
-    random_tile=geometric.random_tile,
+    scale_jitter=cropping.scale_jitter,
+    zoom_out=cropping.zoom_out,
+    ssd_crop=cropping.ssd_crop,
+    crop_to_aspect=cropping.crop_to_aspect,
+    pad_to_aspect=cropping.pad_to_aspect,
+    random_tile=cropping.random_tile,
     color_jitter=color.color_jitter,
     hsv=color.hsv,
     greyscale=color.greyscale,

@@ -13,6 +13,10 @@ from jaxdet.parts import Fraction
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
+def as_levels(values: np.ndarray) -> np.ndarray:
+    return values.round().clip(0, 255).astype(np.uint8)
+
+
 def color_jitter(
     example: Example,
     rng: Generator,
@@ -50,7 +54,7 @@ def hsv(
     levels = np.arange(256)
     # OpenCV's 8-bit hue counts to 180.
     columns = [(levels + round(180 * turn)) % 180, *((1 + gain) * levels for gain in gains)]
-    table = np.stack(columns, -1).round().clip(0, 255).astype(np.uint8)
+    table = as_levels(np.stack(columns, -1))
     changed = cv2.LUT(cv2.cvtColor(example.image, cv2.COLOR_RGB2HSV), table[None])
     return example._replace(image=cv2.cvtColor(changed, cv2.COLOR_HSV2RGB))
 

@@ -8,6 +8,7 @@ import pydantic
 from numpy.random import Generator
 
 from jaxdet.data.augment.context import Context
+from jaxdet.data.augment.measures import size_of
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import GREY, crop, resize
 from jaxdet.parts import Fraction, NonNegative, Positive
@@ -21,7 +22,7 @@ def jitter(example: Example, rng: Generator, context: Context, *, amount: Jitter
     As in pjreddie's Darknet, its longer side spans the canvas.
     """
     canvas = np.array(context.canvas[::-1])
-    size = example.image.shape[1::-1] * (1 + rng.uniform(-amount, amount, 2))
+    size = size_of(example) * (1 + rng.uniform(-amount, amount, 2))
     size *= canvas[size.argmax()] / size.max()
     x, y = (rng.random(2) * (canvas - size)).astype(int)
     width, height = np.maximum(1, size.round().astype(int))
@@ -36,7 +37,7 @@ def jitter_borders(
 
     `resize` also zooms by up to that factor either way or, under 1, only out.
     """
-    size, zoom = np.array(example.image.shape[1::-1]), max(resize, 1 / resize)
+    size, zoom = size_of(example), max(resize, 1 / resize)
     inward = rng.uniform(-amount, amount, (2, 2))
     inward += rng.uniform(1 - zoom, 1 - 1 / max(resize, 1), (2, 1)) / 2
     near, far = (inward * size).astype(int)

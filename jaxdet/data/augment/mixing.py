@@ -5,6 +5,7 @@ import numpy as np
 from numpy.random import Generator
 
 from jaxdet.data.augment.context import Context
+from jaxdet.data.augment.measures import Range, size_of
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import crop, resize
 from jaxdet.parts import Fraction, Positive
@@ -21,25 +22,22 @@ def mosaic(
     context: Context,
     *,
     probability: Fraction = 1.0,
-    scales: tuple[Positive, Positive] = (0.5, 1.0),
+    scales: Range = (0.5, 1.0),
     min_visible: Fraction = 0.25,
 ) -> Example:
     """Four images that meet at a random point (Bochkovskiy et al., 2020), at the first one's size.
 
     Each is shrunk to a share of that size drawn from `scales`, and its quarter is cut anywhere.
     """
-    size = np.array(example.image.shape[1::-1])
+    size = size_of(example)
     if rng.random() >= probability or size.min() < 2:
         return example
     meeting = (size * rng.uniform(0.3, 0.7, 2)).round().astype(int).clip(1, size - 1)
-    pieces, image, truths = (
-        [example, *(context.draw() for _ in range(3))],
-        np.empty_like(example.image),
-        [],
-    )
+    pieces = [example, *(context.draw() for _ in range(3))]
+    image, truths = np.empty_like(example.image), []
     for piece, far in zip(pieces, rng.permutation([(0, 0), (0, 1), (1, 0), (1, 1)]), strict=True):
         (x, y), quarter = meeting * far, np.where(far, size - meeting, meeting)
-        own = np.array(piece.image.shape[1::-1])
+        own = size_of(piece)
         zoom = rng.uniform(min(scales), max(scales)) * size.max() / own.max()
         width, height = shrunk = np.maximum(1, (zoom * own).round()).astype(int)
         left, top = (rng.random(2) * (shrunk - quarter)).round().astype(int)
@@ -64,9 +62,7 @@ def mixup(
     """
     if rng.random() >= probability:
         return example
-    other, weight = (
-        resize(context.draw(), example.image.shape[:2], "letterbox"),
-        rng.beta(alpha, alpha),
-    )
+    other = resize(context.draw(), example.image.shape[:2], "letterbox")
+    weight = rng.beta(alpha, alpha)
     image = cv2.addWeighted(example.image, weight, other.image, 1 - weight, 0)
     return Example(example.name, image, _together([example.truth, other.truth]))

@@ -7,6 +7,7 @@ import numpy as np
 import pydantic
 from numpy.random import Generator
 
+from jaxdet.data.augment.color import as_levels
 from jaxdet.data.dataset import Example
 from jaxdet.parts import Count, Fraction, Natural, NonNegative
 
@@ -15,13 +16,9 @@ Quality = Annotated[int, pydantic.Field(ge=0, le=100)]
 _LEVELS = np.arange(256.0)
 
 
-def _as_levels(values: np.ndarray) -> np.ndarray:
-    return values.round().clip(0, 255).astype(np.uint8)
-
-
 def _looked_up(example: Example, table: np.ndarray) -> Example:
     """`table` has 256 rows, of one level or of one for each channel."""
-    return example._replace(image=cv2.LUT(example.image, _as_levels(table)[None]))
+    return example._replace(image=cv2.LUT(example.image, as_levels(table)[None]))
 
 
 def brightness(example: Example, rng: Generator, *, shift: NonNegative = 0.2) -> Example:
@@ -45,7 +42,7 @@ def _in_hsv(example: Example, turn: float, factor: float) -> Example:
     hsv = cv2.cvtColor(example.image.astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] = (hsv[..., 0] + 360 * turn) % 360
     hsv[..., 1] = np.minimum(factor * hsv[..., 1], 1)
-    return example._replace(image=_as_levels(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)))
+    return example._replace(image=as_levels(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)))
 
 
 def hue(example: Example, rng: Generator, *, shift: Fraction = 0.02) -> Example:
@@ -61,7 +58,7 @@ def speckle(example: Example, rng: Generator, *, factors: Factors = (0.9, 1.1)) 
     """Scale every value by a factor of its own."""
     shares = rng.random(example.image.shape, np.float32)
     scaled = example.image * (factors[0] + (factors[1] - factors[0]) * shares)
-    return example._replace(image=_as_levels(scaled))
+    return example._replace(image=as_levels(scaled))
 
 
 def black_patches(
@@ -94,7 +91,7 @@ def noise_patch(
     image, side = example.image.copy(), int(rng.uniform(*sizes))
     y, x = rng.integers(image.shape[:2]) - side // 2
     patch = image[max(y, 0) : y + side, max(x, 0) : x + side]
-    patch[:] = _as_levels(rng.normal(patch, 255 * rng.uniform(*deviations)))
+    patch[:] = as_levels(rng.normal(patch, 255 * rng.uniform(*deviations)))
     return example._replace(image=image)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 from numpy.random import Generator
 
+from jaxdet.data.augment.measures import Range, areas, real_boxes, shared_areas
 from jaxdet.data.dataset import Example
 from jaxdet.data.geometry import crop, cut_masks, resize
 from jaxdet.parts import Count, Fraction, Natural, OneOrMany, Positive, Settings
@@ -21,7 +22,7 @@ _TRIES = 100
 
 class CropSettings(Settings):
     covered: Fraction = 1.0  # The share of some object's box that the window must hold.
-    aspect: tuple[Positive, Positive] = (0.75, 1.33)
+    aspect: Range = (0.75, 1.33)
     area: tuple[Fraction, Fraction] = (0.1, 1.0)
     min_visible: Fraction = 0.3  # An object that keeps less of its box is dropped.
     skip: Fraction = 0.0  # The probability of no crop.
@@ -34,9 +35,7 @@ _Crop = Annotated[Any, pydantic.BeforeValidator(lambda x: CropSettings(**x).mode
 
 def _coverage(boxes: np.ndarray, windows: np.ndarray) -> np.ndarray:
     """`[windows, boxes]`: the share of each box that each window holds."""
-    ends = np.minimum(boxes[:, 2:], windows[:, None, 2:])
-    shared = (ends - np.maximum(boxes[:, :2], windows[:, None, :2])).clip(0).prod(2)
-    return shared / (boxes[:, 2:] - boxes[:, :2]).prod(1).clip(1e-9)
+    return shared_areas(boxes, windows) / areas(boxes).clip(1e-9)
 
 
 def covering_window(
@@ -82,7 +81,7 @@ def covering_crop(
     settings, size = choices[rng.integers(len(choices))], example.image.shape[:2]
     if rng.random() >= settings["skip"]:
         truth = example.truth
-        window = covering_window(size, truth.boxes[~truth.ignored()], rng, settings)
+        window = covering_window(size, real_boxes(example), rng, settings)
         kept = _coverage(truth.boxes, window[None])[0] >= settings["min_visible"]
         x1, y1, x2, y2 = window.astype(int)
         example = example._replace(truth=truth.take(kept | truth.ignored()))
@@ -107,30 +106,28 @@ def pad(
     Without `most`, it is larger than the image by up to `by` or, without that, by its own size.
     """
     size = np.array(example.image.shape[:2])
-    return _padded(
-        example, rng, least, most if any(most) else size + (by if any(by) else size), fill
-    )
+    largest = most if any(most) else size + (by if any(by) else size)
+    return _padded(example, rng, least, largest, fill)
 
 
 def square_crop(
     example: Example,
     rng: Generator,
     *,
-    scales: tuple[Positive, Positive] = (0.6, 1.3),
+    scales: Range = (0.6, 1.3),
     count: Count = 8,
     border: Natural = 128,
 ) -> Example:
     """CenterNet's: a square of one of `count` shares of the longer side, off the image's border."""
     size = example.image.shape[1::-1]
     side = max(2, int(rng.choice(np.linspace(*scales, count)) * max(size)))
+    # The border is halved until it leaves room between its two sides.
     margins = [border >> max(0, math.ceil(math.log2(max(2 * border, 1) / n))) for n in size]
     x, y = (rng.integers(m, n - m + 1) - side // 2 for m, n in zip(margins, size, strict=True))
     return crop(example, x, y, side, side, fill=_BLACK)
 
 
-def rescale(
-    example: Example, rng: Generator, *, scales: tuple[Positive, Positive] = (0.5, 2.0)
-) -> Example:
+def rescale(example: Example, rng: Generator, *, scales: Range = (0.5, 2.0)) -> Example:
     """Resize by a random factor. The network's own resizing follows, so only the detail changes."""
     height, width = (rng.uniform(*scales) * np.array(example.image.shape[:2])).astype(int).clip(1)
     return resize(example, (height, width), "stretch")
@@ -140,7 +137,7 @@ def large_scale_jitter(
     example: Example,
     rng: Generator,
     *,
-    scales: tuple[Positive, Positive] = (0.1, 2.0),
+    scales: Range = (0.1, 2.0),
     size: Count = 512,
 ) -> Example:
     """EfficientDet's: the longer side is scaled to a share of `size`, and a square is cut of it."""
