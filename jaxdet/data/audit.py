@@ -79,28 +79,26 @@ def _alike(a: Dataset, b: Dataset, digests: Container[bytes]) -> list[str]:
     ]
     # Looks that differ in few bits almost surely agree in one of their sixteen pairs of bytes, so
     # only those are compared. The first pair holds the coarsest shapes, which many images share.
-    buckets = collections.defaultdict(list)
-    for look, start in itertools.product(ours, range(2, 32, 2)):
+    starts, buckets = range(2, 32, 2), collections.defaultdict(list)
+    for look, start in itertools.product(ours, starts):
         buckets[start, look[start : start + 2]].append(look)
-    pairs = []
-    for look, name in theirs:
-        near = (
-            o
-            for start in range(2, 32, 2)
-            for o in buckets.get((start, look[start : start + 2]), ())[:50]
-        )
+
+    def twin(look: bytes) -> str | None:
         bits = int.from_bytes(look)
-        if twin := next(
-            (o for o in near if (int.from_bytes(o) ^ bits).bit_count() <= _ALIKE), None
-        ):
-            pairs.append(f"{ours[twin]} ~ {name}")
-    return pairs
+        for start in starts:
+            for other in buckets.get((start, look[start : start + 2]), ())[:50]:
+                if (int.from_bytes(other) ^ bits).bit_count() <= _ALIKE:
+                    return ours[other]
+        return None
+
+    return [f"{found} ~ {name}" for look, name in theirs if (found := twin(look))]
 
 
 def placed_boxes(dataset: Dataset, data: ConfigDict) -> tuple[np.ndarray, np.ndarray]:
     """Each object on the network's canvas, unaugmented, and a number for its image or tile."""
     objects, windows = dataset.objects.compress(~dataset.ignored), canvases.windows(dataset, data)
     distinct, which = np.unique(windows, axis=0, return_inverse=True)
+    # Where the points (0, 0) and (1, 1) land gives each placement's shift and scale.
     unit = Instances.of([[0, 0, 0, 0], [1, 1, 1, 1]], [0, 0])
     placements = (canvases.placement((h, w), data) for h, w in distinct.tolist())
     zero, one = np.stack([p.place(unit).boxes for p in placements], 1)[:, which[objects["image"]]]

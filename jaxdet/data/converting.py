@@ -6,14 +6,14 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from jaxdet.conventions import ANY_CLASS
 from jaxdet.data.dataset import Dataset
-from jaxdet.data.writers.exported import safe
+from jaxdet.data.writers.exported import Splits, class_names, safe
 from jaxdet.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"--output: {folder} is not an empty folder. Name a new one.")
 
 
-def convert(splits: Mapping[str, Dataset], form: str, folder: Path) -> None:
+def convert(splits: Splits, form: str, folder: Path) -> None:
     """Into a new or empty folder, which gets all of the dataset or none of it."""
     check_destination(folder)
     writer = importlib.import_module(f"jaxdet.data.writers.{form}")
@@ -52,13 +52,13 @@ def _with_named_classes(dataset: Dataset) -> Dataset:
     return dataclasses.replace(dataset, objects=dataset.objects.compress(~unnamed))
 
 
-def _unused_classes(splits: Mapping[str, Dataset]) -> str:
+def _unused_classes(splits: Splits) -> str:
     used = set(np.concatenate([dataset.objects["label"] for dataset in splits.values()]).tolist())
-    names = next(iter(splits.values())).class_names
+    names = class_names(splits)
     return first_few([name for label, name in enumerate(names) if label not in used])
 
 
-_LOSSES: dict[str, Callable[[Mapping[str, Dataset]], object]] = {
+_LOSSES: dict[str, Callable[[Splits], object]] = {
     "masks": lambda splits: sum((d.objects["mask"] >= 0).sum() for d in splits.values()),
     "ignore regions": lambda splits: sum(d.ignored.sum() for d in splits.values()),
     "unused classes": _unused_classes,

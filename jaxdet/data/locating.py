@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxdet.data.files import Folder, ImageFile, is_image, names_in, walk
+from jaxdet.data.files import Folder, ImageFile, full_path, is_image, names_in, walk
 from jaxdet.data.layout import is_conventional, split_of, usual_name
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError, first_few
@@ -23,7 +23,7 @@ Listing = Iterable[tuple[str, Iterable[str]]]  # Folders, each with the names of
 def image_folder(folder: Folder, options: ReadOptions) -> Folder:
     if not options.image_root:
         return folder
-    if not (root := Path(os.path.abspath(os.path.expanduser(options.image_root)))).is_dir():
+    if not (root := full_path(options.image_root)).is_dir():
         raise UserError(f"data.image_root: {root} is not a folder.")
     return Folder(root)
 
@@ -38,8 +38,8 @@ def locate(
         bases, above = [folder.root], []
     else:
         twin = annotation.stem.removeprefix("instances_")  # As in the official COCO layout.
-        bases = [home, home.parent / twin, home.parent / "images" / twin, folder.root]
-        bases = bases if twin != annotation.stem else [home, folder.root]
+        twins = [home.parent / twin, home.parent / "images" / twin]
+        bases = [home, *(twins if twin != annotation.stem else ()), folder.root]
         above = [home.parent, home.parent.parent]  # Darknet's lists start from where it is run.
 
     @functools.cache
@@ -94,15 +94,9 @@ def _by_name(
     options: ReadOptions,
     listing: Listing,
 ) -> dict[str, ImageFile]:
+    """The best file of each lost path's name. `taken` are those that other paths have found."""
     wanted = {path: _spelling(path.rpartition("/")[2]) for path in sorted(lost)}
-    spellings, files = set(wanted.values()), collections.defaultdict(list)
-    for place, names in listing:
-        for name in names:
-            spelling = _spelling(name)
-            # Some annotations give only the stem.
-            stem = spelling.rpartition(".")[0] if is_image(name) else None
-            for key in spellings.intersection((spelling, stem)):
-                files[key].append((place, name))
+    files = _namesakes(set(wanted.values()), listing)
 
     @functools.cache
     def split(path: str | Path) -> str:
@@ -110,6 +104,7 @@ def _by_name(
 
     @functools.cache
     def fit(written: str, place: str) -> tuple[int, bool, int]:
+        """By the ending that the two share, then by their split, then by nearness."""
         theirs, ours = written.split("/"), Path(place).parts
         tail, nearness = _in_common(theirs[::-1], ours[::-1]), _in_common(annotation.parts, ours)
         return tail, split(place) == split(annotation), nearness
@@ -120,7 +115,7 @@ def _by_name(
     holders |= {os.path.dirname(file) for file in taken}
     apart = own and own in map(split, holders) and not options.image_root
 
-    claims, elsewhere = collections.defaultdict(list), []
+    claims, elsewhere = collections.defaultdict[str, list](list), []
     for path, spelling in wanted.items():
         written, _, name = path.rpartition("/")
         ranked = sorted(
@@ -134,9 +129,11 @@ def _by_name(
                 f"{ranked[-1][1]}.\nWrite its path from {annotation.parent}, or name the images' "
                 "folder in data.image_root."
             )
-        elsewhere += [os.path.join(*files[spelling][0])] if spelling in files and not ranked else []
-        if ranked and ranked[-1][1] not in taken:
-            claims[ranked[-1][1]].append((ranked[-1][0], path))
+        if not ranked and spelling in files:
+            elsewhere.append(os.path.join(*files[spelling][0]))
+        elif ranked and ranked[-1][1] not in taken:
+            best_fit, file = ranked[-1]
+            claims[file].append((best_fit, path))
 
     if elsewhere:
         log.warning(
@@ -144,8 +141,26 @@ def _by_name(
             "meant, say --config.data.image_root=%s.",
             annotation, len(elsewhere), first_few(elsewhere, 2), root,
         )  # fmt: skip
+    return _settled(claims, annotation)
+
+
+def _namesakes(spellings: set[str], listing: Listing) -> dict[str, list[tuple[str, str]]]:
+    """For each spelling, the folder and name of every file that it could mean."""
+    files = collections.defaultdict(list)
+    for place, names in listing:
+        for name in names:
+            spelling = _spelling(name)
+            # Some annotations give only the stem.
+            stem = spelling.rpartition(".")[0] if is_image(name) else None
+            for key in spellings.intersection((spelling, stem)):
+                files[key].append((place, name))
+    return files
+
+
+def _settled(claims: dict[str, list[tuple[tuple, str]]], annotation: Path) -> dict[str, ImageFile]:
+    """A file goes to the path that fits it best: it cannot be both `a/0.jpg` and `b/0.jpg`."""
     chosen = {}
-    for file, rivals in claims.items():  # `a/0.jpg` and `b/0.jpg` cannot both be one file.
+    for file, rivals in claims.items():
         rivals.sort()
         if len(rivals) > 1 and rivals[-1][0] == rivals[-2][0]:
             raise UserError(

@@ -54,25 +54,31 @@ def from_png(data: bytes, size: Size) -> np.ndarray | None:
 
 def over_box(mask: Mask | None, box: np.ndarray, size: Size, side: int = SIDE) -> np.ndarray:
     """uint8 `[side, side]`, 0 to 255, stretched over the box. All 0 for an object with no mask."""
-    if not isinstance(mask, list):
-        if mask is None:
-            return np.zeros((side, side), np.uint8)
-        left, top = np.floor(box[:2]).astype(int)
-        right, bottom = np.ceil(box[2:]).astype(int)
-        window = 255 * np.ascontiguousarray(as_bitmap(mask, size)[top:bottom, left:right])
-        # At four times the size, then averaged, so that a thin part is not stepped over.
-        step = (box[2:] - box[:2]) / (4 * side)
-        matrix = np.column_stack([np.diag(step), box[:2] - (left, top) + (step - 1) / 2])
-        fine = cv2.warpAffine(
-            window,
-            matrix,
-            (4 * side, 4 * side),
-            flags=cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP,
-            borderMode=cv2.BORDER_REPLICATE,
-        )
+    if mask is None:
+        return np.zeros((side, side), np.uint8)
+    # At four times the size, then averaged, so that a thin part is not stepped over.
+    if isinstance(mask, list):
+        fine = _drawn(mask, box, 4 * side)
     else:
-        fine = np.zeros((4 * side, 4 * side), np.uint8)
-        for points in mask:  # One at a time: drawn together, their overlaps would be holes.
-            placed = (points - box[:2]) / (box[2:] - box[:2]) * 4 * side - 0.5
-            cv2.fillPoly(fine, [(16 * placed.clip(-(2**14), 2**14)).astype(np.int32)], 255, shift=4)
+        fine = _sampled(as_bitmap(mask, size), box, 4 * side)
     return cv2.resize(fine, (side, side), interpolation=cv2.INTER_AREA)
+
+
+def _drawn(polygons: Polygons, box: np.ndarray, side: int) -> np.ndarray:
+    square = np.zeros((side, side), np.uint8)
+    for points in polygons:  # One at a time: drawn together, their overlaps would be holes.
+        placed = (points - box[:2]) / (box[2:] - box[:2]) * side - 0.5
+        cv2.fillPoly(square, [(16 * placed.clip(-(2**14), 2**14)).astype(np.int32)], 255, shift=4)
+    return square
+
+
+def _sampled(bitmap: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
+    left, top = np.floor(box[:2]).astype(int)
+    right, bottom = np.ceil(box[2:]).astype(int)
+    window = 255 * np.ascontiguousarray(bitmap[top:bottom, left:right])
+    step = (box[2:] - box[:2]) / side
+    matrix = np.column_stack([np.diag(step), box[:2] - (left, top) + (step - 1) / 2])
+    flags = cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(
+        window, matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
+    )

@@ -19,6 +19,7 @@ from jaxdet.parts import (
 )
 
 FormatName = Literal["", "voc", "coco", "yolo", "csv", "tfrecord", "tfds"]
+_OWN_FILES = {"path", "files", "format", "image_root", "label_map"}
 
 
 class ReadOptions(Settings):
@@ -77,12 +78,5 @@ class SourceOptions(ReadOptions):
 
     def datasets(self) -> list[ReadOptions]:
         """Its own, then the joined ones, which inherit all but what describes one set's files."""
-        shared = set(ReadOptions.model_fields) - {
-            "path",
-            "files",
-            "format",
-            "image_root",
-            "label_map",
-        }
-        inherited = self.model_dump(include=shared)
+        inherited = self.model_dump(include=set(ReadOptions.model_fields) - _OWN_FILES)
         return [self, *(ReadOptions(**inherited | item) for item in self.join)]

@@ -14,6 +14,7 @@ from jaxdet.errors import UserError
 Scrutiny = Literal["full", "light", "labels"]
 
 SKIPPED = "images skipped as missing or unreadable"
+SKIP_MEND = "Restore them, or go on without them with --config.data.skip_missing=True."
 _FEW = 5000  # So many images are decoded in seconds.
 
 
@@ -37,11 +38,19 @@ def make_sound(
         raise UserError(f"{where} has no images.")
     oddities = Oddities(found.oddities)
     _refuse_wrong_boxes(found, options, relative)
-    dataset, is_needed = found, options.skip_missing or not found.sizes.all()
-    if is_needed or scrutiny != "labels":
-        decode = is_needed or scrutiny == "full" or len(found) <= _FEW
+    dataset, must_decode = found, options.skip_missing or not found.sizes.all()
+    if must_decode or scrutiny != "labels":
+        decode = must_decode or scrutiny == "full" or len(found) <= _FEW
         dataset = _with_sound_images(found, where, options, decode, oddities)
+    objects = _sound_objects(dataset, relative, pixel_origin, oddities)
+    oddities.report(where)
+    return dataclasses.replace(dataset, objects=objects, oddities=oddities)
 
+
+def _sound_objects(
+    dataset: Dataset, relative: bool, pixel_origin: int, oddities: Oddities
+) -> np.ndarray:
+    """In pixels and inside their images, without empty boxes or repeats."""
     objects = dataset.objects.copy()
     boxes, limits = objects["box"], np.tile(dataset.sizes[:, ::-1].astype(np.int32), 2)
     limits = limits.repeat(dataset.box_counts(), 0)
@@ -63,9 +72,7 @@ def make_sound(
         "boxes dropped as repeats": solid & ~first,
     }.items():
         oddities[kind] += [dataset.records[image].name for image in objects["image"][chosen]]
-    oddities.report(where)
-    objects = objects if (solid & first).all() else objects.compress(solid & first)
-    return dataclasses.replace(dataset, objects=objects, oddities=oddities)
+    return objects if (solid & first).all() else objects.compress(solid & first)
 
 
 def _refuse_wrong_boxes(found: Dataset, options: ReadOptions, relative: bool) -> None:
@@ -101,9 +108,10 @@ def _refuse_wrong_boxes(found: Dataset, options: ReadOptions, relative: bool) ->
     if not relative and len(small):
         fractional = small[(boxes[small] % 1).any(1)]
         all_small = np.bincount(images[small], minlength=len(counts)) == counts
-        for image in images[fractional][all_small[images[fractional]]][:1]:
+        suspects = images[fractional][all_small[images[fractional]]]
+        if len(suspects):
             raise UserError(
-                f"{place(image)}: no coordinate is above 1.\n"
+                f"{place(suspects[0])}: no coordinate is above 1.\n"
                 "Are they shares of the image's size? Give them in pixels."
             )
 
@@ -114,9 +122,7 @@ def _with_sound_images(
     records, faults = list(found.records), {}
     for index, record in enumerate(records):
         if record.file is None:
-            faults[index] = f"There is no image for {record.annotation or record.name}."
-            if record.annotation and not record.annotation.endswith(record.name):
-                faults[index] = f"There is no image for {record.name}, in {record.annotation}."
+            faults[index] = _absence(record)
         elif not record.annotation:
             oddities["images without an annotation, taken as background"].append(record.name)
     if len({record.file for record in records}) < len(records):
@@ -134,21 +140,30 @@ def _with_sound_images(
     elif not options.exif_rotation:
         records = [record._replace(rotate=False) for record in records]
     if faults and (not options.skip_missing or len(faults) == len(records)):
-        listed = [faults[index] for index in sorted(faults)[:10]]
-        listed += [f"... and {len(faults) - 10} more; `check` lists them."] * (len(faults) > 10)
-        mend = "Restore them, or go on without them with --config.data.skip_missing=True."
-        if all(record.file is None for record in records):
-            mend = "Give the folder that holds the images too, or name theirs in data.image_root."
-        elif len(faults) == len(records):
-            mend = "Restore them."
-        raise UserError(
-            f"{where}: {len(faults)} of {len(records)} images are missing or unreadable.\n  "
-            + "\n  ".join(listed)
-            + f"\n{mend}"
-        )
+        raise _unreadable(where, records, [faults[index] for index in sorted(faults)])
     dataset = dataclasses.replace(found, records=records)
     oddities[SKIPPED] += [records[index].name for index in sorted(faults)]
     return dataset.take([i for i in range(len(records)) if i not in faults]) if faults else dataset
+
+
+def _absence(record: Record) -> str:
+    if record.annotation and not record.annotation.endswith(record.name):
+        return f"There is no image for {record.name}, in {record.annotation}."
+    return f"There is no image for {record.annotation or record.name}."
+
+
+def _unreadable(where: str, records: list[Record], faults: list[str]) -> UserError:
+    if all(record.file is None for record in records):
+        mend = "Give the folder that holds the images too, or name theirs in data.image_root."
+    elif len(faults) == len(records):
+        mend = "Restore them."
+    else:
+        mend = SKIP_MEND
+    lines = [f"{where}: {len(faults)} of {len(records)} images are missing or unreadable."]
+    lines += faults[:10]
+    if len(faults) > 10:
+        lines.append(f"... and {len(faults) - 10} more; `check` lists them.")
+    return UserError("\n  ".join(lines) + f"\n{mend}")
 
 
 def _measured(record: Record, seen: Inspection, options: ReadOptions, oddities: Oddities) -> Record:

@@ -99,9 +99,9 @@ class Splits:
     def warn_if_trained_on(self, name: str, scored: Dataset | None = None) -> None:
         """Of a split, or of another dataset. What cannot be read is for its user to report."""
         with contextlib.suppress(UserError):
-            if (scored or name not in (self.train_name, SAMPLE)) and (
-                shared := self._shared(name, scored)
-            ):
+            if not scored and name in (self.train_name, SAMPLE):
+                return
+            if shared := self._shared(name, scored):
                 counted = f"{len(shared)} ({first_few(shared, 3)})"
                 log.warning("Images in both '%s' and '%s': %s", self.train_name, name, counted)
 

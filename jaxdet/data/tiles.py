@@ -34,10 +34,10 @@ class Tiling(NamedTuple):
     def of(cls, config: ConfigDict) -> "Tiling":
         """Those of `eval.tile` have the shape of the network's input, so none is distorted."""
         height, width = config.data.size
-        side = config.eval.tile
-        overlap = config.eval.tile_overlap
+        side, overlap = config.eval.tile, config.eval.tile_overlap
         if not side:
-            return cls((side, side) if (side := tile_size(config.data)) else None, overlap)
+            trained = tile_size(config.data)
+            return cls((trained, trained) if trained else None, overlap)
         scale = 1 if side == "native" else side / max(height, width)
         return cls((max(1, round(scale * height)), max(1, round(scale * width))), overlap)
 
@@ -49,7 +49,7 @@ def _along(length: int, tile: int, overlap: float) -> list[tuple[int, int, float
     count = 1 + math.ceil((length - tile) / (tile * (1 - overlap)))
     starts = np.linspace(0, length - tile, count).round().astype(int).tolist()
     borders = [-math.inf, *((a + b + tile) / 2 for a, b in itertools.pairwise(starts)), math.inf]
-    return [(start, tile, *borders[k : k + 2]) for k, start in enumerate(starts)]  # type: ignore[misc]
+    return [(start, tile, borders[k], borders[k + 1]) for k, start in enumerate(starts)]
 
 
 def cover(size: Size, tile: Size | None, overlap: float = 0.25) -> list[Tile]:

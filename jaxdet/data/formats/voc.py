@@ -6,7 +6,6 @@ both, everything is `train`.
 
 import collections
 import functools
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,22 +13,35 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
-from jaxdet.data.files import MAX_DEPTH, Folder, ImageFile, opening, read_bytes, read_lines
-from jaxdet.data.layout import Index
+from jaxdet.data.files import (
+    MAX_DEPTH,
+    Folder,
+    ImageFile,
+    finite_number,
+    opening,
+    read_bytes,
+    read_lines,
+)
+from jaxdet.data.formats.voc_files import Files
 from jaxdet.data.locating import image_folder
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.source import Source
+from jaxdet.data.source import Reader, Source
 from jaxdet.errors import UserError
 
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _MASK_FOLDERS = {"SegmentationClass", "SegmentationObject", "SegmentationClassAug"}
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
+class _Object(NamedTuple):
+    class_name: str
+    box: list[float]
+    difficult: bool
+
+
 class _Annotation(NamedTuple):
     size: tuple[int, int]
-    names: list[str]
-    boxes: list[list[float]]
-    difficult: list[bool]
+    objects: list[_Object]
 
 
 class _Item(NamedTuple):
@@ -59,40 +71,37 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
         )
     gallery = image_folder(folder, options)
     pictures = (Path(gallery.name_of(path)) for path in gallery.images())
-    images = Index(path for path in pictures if path.parent.name not in _MASK_FOLDERS)
-    xmls, oddities = Index(annotations), Oddities()
+    images = Files(path for path in pictures if path.parent.name not in _MASK_FOLDERS)
+    xmls, oddities = Files(annotations), Oddities()
     splits, years = _listed_splits(folder, xmls, images, options)
     splits = splits or _folder_splits(xmls, images, oddities)
     items = [item for split in splits.values() for item in split]
     unused = images.keys.keys() - {item.image for item in items}
     oddities["images in no split, or with no XML file, left out"] = sorted(map(str, unused))
-    class_names = tuple(
-        sorted({name for item in items if item.xml for name in annotations[item.xml].names})
-    )
+    used = (annotations[item.xml] for item in items if item.xml)
+    class_names = tuple(sorted({o.class_name for annotation in used for o in annotation.objects}))
     labels = {name: label for label, name in enumerate(class_names)}
 
     def dataset(items: list[_Item]) -> Dataset:
         records, objects = [], []
         for index, (name, image, xml) in enumerate(items):
-            size, *columns = annotations[xml] if xml else _Annotation((0, 0), [], [], [])
+            size, found = annotations[xml] if xml else _Annotation((0, 0), [])
             file = ImageFile(gallery.root / image) if image else None
             name = image.as_posix() if image else name
             records.append(Record(name, file, str(root / xml) if xml else "", size))
             objects += [
-                Object(index, box, labels[class_name], difficult=difficult)
-                for class_name, box, difficult in zip(*columns, strict=True)
+                Object(index, o.box, labels[o.class_name], difficult=o.difficult) for o in found
             ]
         return Dataset.of(records, objects, class_names)
 
-    whole, parts = (
-        {name: functools.partial(dataset, items) for name, items in group.items()}
-        for group in (splits, years)
-    )
-    return Source(class_names, whole, parts, oddities)
+    def readers(group: _Splits) -> dict[str, Reader]:
+        return {name: functools.partial(dataset, items) for name, items in group.items()}
+
+    return Source(class_names, readers(splits), readers(years), oddities)
 
 
 def _listed_splits(
-    folder: Folder, xmls: Index, images: Index, options: ReadOptions
+    folder: Folder, xmls: Files, images: Files, options: ReadOptions
 ) -> tuple[_Splits, _Splits]:
     """Where several years lie side by side, `test` joins them and `VOC2007/test` is one's own."""
     splits: _Splits = collections.defaultdict(list)
@@ -116,7 +125,7 @@ def _listed_splits(
     return dict(splits), years
 
 
-def _folder_splits(xmls: Index, images: Index, oddities: Oddities) -> _Splits:
+def _folder_splits(xmls: Files, images: Files, oddities: Oddities) -> _Splits:
     splits: dict[str | None, list[_Item]] = collections.defaultdict(list)
     for xml, key in xmls.keys.items():
         image = images.partner(xml, xmls)
@@ -149,26 +158,18 @@ def _parse(path: Path, options: ReadOptions) -> _Annotation | None:
 
     def number(element: ElementTree.Element, tag: str, place: str, default: str = "") -> float:
         text = element.findtext(tag, "").strip() or default
-        try:
-            if math.isfinite(value := float(text)):
-                return value
-        except ValueError:
-            pass
-        raise UserError(f"{path}, {place}: <{tag}> is '{text}'. Give a number, such as 12 or 12.5.")
+        if (value := finite_number(text)) is None:
+            mend = "Give a number, such as 12 or 12.5."
+            raise UserError(f"{path}, {place}: <{tag}> is '{text}'. {mend}")
+        return value
 
-    height, width = (
-        round(number(root, f"size/{side}", "size", "0")) for side in ("height", "width")
-    )
-    annotation = _Annotation((height, width), [], [], [])
+    height, width = (number(root, f"size/{side}", "size", "0") for side in ("height", "width"))
+    objects = []
     for n, element in enumerate(root.iterfind("object"), 1):  # Not its `part` boxes.
         if not (name := element.findtext("name", "").strip()):
             raise UserError(f"{path}, object {n}: it has no <name>. Give its class.")
         if (flag := element.findtext("difficult", "").strip().lower()) not in _FLAGS:
             raise UserError(f"{path}, object {n}: <difficult> is '{flag}'. Give 0 or 1.")
-        corners = ("xmin", "ymin", "xmax", "ymax")
-        annotation.names.append(name)
-        annotation.boxes.append(
-            [number(element, f"bndbox/{tag}", f"object {n}") for tag in corners]
-        )
-        annotation.difficult.append(_FLAGS[flag])
-    return annotation
+        box = [number(element, f"bndbox/{tag}", f"object {n}") for tag in _CORNERS]
+        objects.append(_Object(name, box, _FLAGS[flag]))
+    return _Annotation((round(height), round(width)), objects)

@@ -6,36 +6,26 @@ as `train.txt`, else from folders, and names from a `.names` file or `classes.tx
 
 import collections
 import functools
-import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxdet.data.dataset import Dataset, Object, Oddities, Record
-from jaxdet.data.files import Folder, is_image, read_text
+from jaxdet.data.files import Folder, is_image
 from jaxdet.data.formats.yolo_files import Item, Labels, first_line
 from jaxdet.data.formats.yolo_project import SUFFIXES as PROJECTS
 from jaxdet.data.formats.yolo_project import Project, has_keys, read_names, read_project
+from jaxdet.data.formats.yolo_rows import Row, read_rows
 from jaxdet.data.images import Size
 from jaxdet.data.layout import split_of
 from jaxdet.data.masks import Polygons
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.source import Source, distinct
+from jaxdet.data.source import Source, distinct, numbered
 from jaxdet.errors import UserError
 
 SUFFIXES = (*PROJECTS, ".txt")
-
-
-class _Row(NamedTuple):
-    line: int
-    label: int
-    box: tuple[float, float, float, float]
-    polygon: Sequence[float] = ()  # x, y, x, y, and so on.
-    boxless: bool = False
 
 
 def find(folder: Folder) -> list[Path]:
@@ -73,23 +63,17 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     files = {item.labels for item in items if item.image and item.labels}
     oddities["label files with no image in any split, left out"] = labels.unused(files)
 
-    rows = functools.cache(lambda file: _parse(Path(file), options, project.keypoints))
+    rows = functools.cache(lambda file: read_rows(Path(file), options, project.keypoints))
     given = project.names
     if options.label_map:
         given = read_names(Path(options.label_map).expanduser(), folder, options)
     homes = dict.fromkeys(os.path.dirname(item.labels) for item in items if item.labels in files)
     written = {home: tuple(given or labels.names_near(Path(home))) for home in homes}
     if unnamed := [file for file in files if not written[os.path.dirname(file)]]:
-        count = 1 + max((row.label for file in unnamed for row in rows(file)), default=-1)
-        numbers = tuple(map(str, range(min(count, options.max_classes + 1))))
-        written = {home: names or numbers for home, names in written.items()}
-        oddities["classes known only by number, for want of a classes.txt"] = list(numbers)
-    # Each folder of labels may have its own list, and its own order.
-    lists = dict.fromkeys([tuple(given or ()), *written.values()])
-    apart = {names: distinct(names, oddities) for names in lists}
-    class_names = tuple(dict.fromkeys(name for names in apart.values() for name in names))
-    places = {name: label for label, name in enumerate(class_names)}
-    tables = {home: [places[name] for name in apart[names]] for home, names in written.items()}
+        numbers = numbered((row.label for file in unnamed for row in rows(file)), options)
+        written = {home: names or tuple(numbers) for home, names in written.items()}
+        oddities["classes known only by number, for want of a classes.txt"] = numbers
+    class_names, tables = _classes(tuple(given or ()), written, oddities)
     readers = {
         split: functools.partial(_dataset, items, rows, tables, class_names)
         for split, items in splits.items()
@@ -97,15 +81,28 @@ def read(paths: Sequence[Path], folder: Folder, options: ReadOptions) -> Source:
     return Source(class_names, readers, oddities=oddities)
 
 
+def _classes(
+    given: tuple[str, ...], written: dict[str, tuple[str, ...]], oddities: Oddities
+) -> tuple[tuple[str, ...], dict[str, list[int]]]:
+    """All the names, and what each folder's class numbers mean: it may have a list of its own."""
+    lists = dict.fromkeys([given, *written.values()])
+    apart = {names: distinct(names, oddities) for names in lists}
+    class_names = tuple(dict.fromkeys(name for names in apart.values() for name in names))
+    labels = {name: label for label, name in enumerate(class_names)}
+    tables = {home: [labels[name] for name in apart[names]] for home, names in written.items()}
+    return class_names, tables
+
+
 def _dataset(
     items: list[Item],
-    rows: Callable[[str], list[_Row]],
+    rows: Callable[[str], list[Row]],
     tables: dict[str, list[int]],
     class_names: Sequence[str],
 ) -> Dataset:
     records, objects = [], []
     for index, (name, image, file) in enumerate(items):
-        found, table = rows(file) if image and file else [], tables.get(os.path.dirname(file), [])
+        found = rows(file) if image and file else []
+        table = tables.get(os.path.dirname(file), [])
         for number, row in enumerate(found):
             if row.label >= len(table):
                 raise UserError(
@@ -121,7 +118,8 @@ def _dataset(
 
 
 def _only_project(paths: Sequence[Path]) -> Path:
-    nearest = [path for path in paths if len(path.parts) == min(len(p.parts) for p in paths)]
+    depth = min(len(path.parts) for path in paths)
+    nearest = [path for path in paths if len(path.parts) == depth]
     if len(nearest) > 1:
         raise UserError(
             f"data.path: {nearest[0]} and {nearest[1]} each describe a dataset. Name one."
@@ -145,45 +143,5 @@ def _by_folder(items: list[Item], default: str, oddities: Oddities) -> dict[str,
     return {str(name): items for name, items in splits.items() if items}
 
 
-def _polygons(rows: list[_Row], numbers: Sequence[int], size: Size) -> list[Polygons]:
+def _polygons(rows: list[Row], numbers: Sequence[int], size: Size) -> list[Polygons]:
     return [[np.reshape(rows[number].polygon, (-1, 2)) * size[::-1]] for number in numbers]
-
-
-def _parse(path: Path, options: ReadOptions, keypoints: bool) -> list[_Row]:
-    rows = []
-    for number, line in enumerate(read_text(path, options).splitlines(), 1):
-        if not (line := line.partition("#")[0].strip()):
-            continue
-        place = f"{path}, line {number}"
-        if "," in line and "." not in line and re.search(r"\d,\d+[\s;]+-?\d", line):
-            raise UserError(f"{place}: its numbers have decimal commas. Write them with points.")
-        try:
-            label, *values = map(float, line.replace(",", " ").split())
-        except ValueError:
-            raise UserError(
-                f"{place} is '{line[:60]}'. Give five numbers: class, x, y, width and height."
-            ) from None
-        if not label.is_integer() or label < 0 or not all(map(math.isfinite, values)):
-            raise UserError(
-                f"{place} is '{line[:60]}'. Give a whole class number from 0, then finite numbers."
-            )
-        if options.boxless_labels and len(values) == 4 and values[:2] == [0, 0]:
-            rows.append(_Row(number, int(label), (0, 0, 1, 1), boxless=True))
-        elif len(values) == 4 or (keypoints and len(values) > 4):
-            x, y, width, height = values[:4]
-            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-            rows.append(_Row(number, int(label), box))
-        elif len(values) >= 6 and len(values) % 2 == 0:
-            xs, ys = values[::2], values[1::2]
-            rows.append(_Row(number, int(label), (min(xs), min(ys), max(xs), max(ys)), values))
-        elif len(values) == 5:
-            raise UserError(
-                f"{place} has a sixth column. Is it a score?\n"
-                "These look like detections. If they are to serve as labels, remove that column."
-            )
-        else:
-            raise UserError(
-                f"{place} has {1 + len(values)} numbers.\n"
-                "Give a class, then x, y, width and height, or the points of a polygon."
-            )
-    return rows

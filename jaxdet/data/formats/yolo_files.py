@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxdet.data.files import Folder, ImageFile, names_in, opening, read_lines
+from jaxdet.data.files import Folder, ImageFile, names_in, opening, paths_in, read_lines
 from jaxdet.data.formats.yolo_project import SUFFIXES as PROJECTS
 from jaxdet.data.formats.yolo_project import has_keys, read_names
 from jaxdet.data.layout import is_conventional, split_of
@@ -80,10 +80,8 @@ class Labels:
         inside = [place for place in home.parents if place.is_relative_to(root)]
         # `train/images` is only a part of a dataset.
         parts = itertools.takewhile(lambda place: is_conventional(place.name), (root, root.parent))
-        near, above = (
-            [[place / name for name in sorted(names_in(place))] for place in places]
-            for places in ((home, *inside), [part.parent for part in parts])
-        )
+        near = [paths_in(place) for place in (home, *inside)]
+        above = [paths_in(part.parent) for part in parts]
         for paths in [*near, self.folder.documents, *above]:
             files = [p for p in paths if p.suffix == ".names" or p.name.lower() in _NAMES_FILES]
             files = files or [p for p in paths if p.suffix in PROJECTS and has_keys(p, "names")]

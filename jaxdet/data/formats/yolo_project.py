@@ -60,15 +60,7 @@ def _splits(
         if entries and is_split and key != "eval":
             written[key.lower()] = entries
     start = fields["path"] if _is_text(fields.get("path")) else ""
-    exact = {e: _as_written(e, path, start) for entries in written.values() for e in entries}
-    places = {entry: place or _by_ending(entry, path, folder) for entry, place in exact.items()}
-    uses = collections.Counter(places.values())
-    # A guess that two entries share is wrong for one of them.
-    places = {e: place if exact[e] or uses[place] == 1 else None for e, place in places.items()}
-
-    for entry in (entry for entry, place in places.items() if place in path.parent.parents):
-        raise UserError(f"{path}: {entry} holds the whole project. Name the folder of the images.")
-
+    places = _places(path, start, [e for entries in written.values() for e in entries], folder)
     splits = {}
     for key, entries in written.items():
         if not (absent := [entry for entry in entries if places[entry] is None]):
@@ -80,6 +72,22 @@ def _splits(
     if not splits:
         raise UserError(f"{path} names no images that are there. Give their place as `train`.")
     return splits
+
+
+def _places(path: Path, start: str, entries: list[str], folder: Folder) -> dict[str, Path | None]:
+    """Where each entry's images are. None: nowhere."""
+    exact = {e: _as_written(e, path, start) for e in entries}
+    places = {entry: place or _by_ending(entry, path, folder) for entry, place in exact.items()}
+    uses = collections.Counter(places.values())
+    # A guess that two entries share is wrong for one of them.
+    places = {e: place if exact[e] or uses[place] == 1 else None for e, place in places.items()}
+
+    for entry, place in places.items():
+        if place in path.parent.parents:
+            raise UserError(
+                f"{path}: {entry} holds the whole project. Name the folder of the images."
+            )
+    return places
 
 
 def _names(
@@ -144,8 +152,9 @@ def _first_there(paths: Iterable[Path]) -> Path | None:
 def _as_written(written: str, project: Path, start: str) -> Path | None:
     """From `path`, from the project's file, or from the folder above, where Darknet is run."""
     home, written = project.parent, _slashed(written)
+    tries = [home / _slashed(start) / written] if start else []
     # Roboflow writes `../train/images` for a folder that lies right beside its file.
-    tries = [home / _slashed(start) / written] * bool(start) + [home / written.removeprefix("../")]
+    tries.append(home / written.removeprefix("../"))
     return _first_there([*tries, home / written, home.parent / written])
 
 
@@ -159,4 +168,4 @@ def _by_ending(written: str, project: Path, folder: Folder) -> Path | None:
         path for path in folder.documents if tails and path.match(glob.escape(str(tails[-1])))
     ]
     tries = [base / tail for tail in tails for base in (project.parent, folder.root)]
-    return _first_there(tries + namesakes * (len(namesakes) == 1))
+    return _first_there(tries + namesakes if len(namesakes) == 1 else tries)

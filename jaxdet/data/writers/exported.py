@@ -60,6 +60,10 @@ def put(path: Path, content: bytes | str) -> None:
     path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def class_names(splits: Splits) -> tuple[str, ...]:
+    return next(iter(splits.values())).class_names
+
+
 def class_ids(splits: Splits, least: int) -> list[int]:
     """The source's own ids, if they are whole numbers from `least`; else counted from 1."""
     first = next(iter(splits.values()))

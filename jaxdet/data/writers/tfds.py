@@ -12,7 +12,13 @@ import tensorflow_datasets.public_api as tfds
 
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.masks import as_png
-from jaxdet.data.writers.exported import Splits, image_ids, named_images, relative_boxes
+from jaxdet.data.writers.exported import (
+    Splits,
+    class_names,
+    image_ids,
+    named_images,
+    relative_boxes,
+)
 
 LOSES = ()
 
@@ -47,14 +53,14 @@ def prepare(
     data_dir: Path,
     title: str,
     version: str,
-    class_names: Sequence[str],
+    names: Sequence[str],
     splits: Mapping[str, Iterable[Row]],
     masks: bool,
 ) -> None:
     """Run a TFDS builder over the rows, into `data_dir/title/version`."""
     objects = {
         "bbox": tfds.features.BBoxFeature(),
-        "label": tfds.features.ClassLabel(names=class_names),
+        "label": tfds.features.ClassLabel(names=names),
         "area": np.float32,
         "is_crowd": np.bool_,
         "is_difficult": np.bool_,
@@ -91,11 +97,11 @@ def prepare(
 def write(splits: Splits, folder: Path) -> None:
     """The set takes the folder's name, and the folder can serve as a `TFDS_DATA_DIR`."""
     masks = any(dataset.has_masks for dataset in splits.values())
-    title = re.sub(
-        r"^(?![a-z])", "data_", re.sub(r"[^a-z0-9]+", "_", folder.name.lower()).strip("_")
-    )
+    title = re.sub(r"[^a-z0-9]+", "_", folder.name.lower()).strip("_")
+    if not title[:1].isalpha():  # As TFDS requires of a name.
+        title = f"data_{title}".strip("_")
     rows = {re.sub(r"\W", "_", split): _rows(dataset, masks) for split, dataset in splits.items()}
-    prepare(folder, title.strip("_"), "1.0.0", next(iter(splits.values())).class_names, rows, masks)
+    prepare(folder, title, "1.0.0", class_names(splits), rows, masks)
     with contextlib.suppress(OSError):
         (folder / "downloads/extracted").rmdir()
         (folder / "downloads").rmdir()

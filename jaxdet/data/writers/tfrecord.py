@@ -13,6 +13,7 @@ from jaxdet.data.masks import as_png
 from jaxdet.data.writers.exported import (
     Splits,
     class_ids,
+    class_names,
     image_ids,
     named_images,
     put,
@@ -23,7 +24,7 @@ LOSES = ()
 
 
 def write(splits: Splits, folder: Path) -> None:
-    ids, names = class_ids(splits, least=1), next(iter(splits.values())).class_names
+    ids, names = class_ids(splits, least=1), class_names(splits)
     items = (
         f'item {{\n  id: {id}\n  name: "{text_encoding.CEscape(name, as_utf8=True)}"\n}}\n'
         for id, name in zip(ids, names, strict=True)

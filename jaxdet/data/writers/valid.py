@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from jaxdet.conventions import COCO_IDS
 from jaxdet.data.dataset import Dataset, Id
+from jaxdet.data.writers.coco import category_ids
 from jaxdet.data.writers.exported import safe
 from jaxdet.structs import Instances
 
@@ -39,9 +40,8 @@ def result_files(dataset: Dataset, detections: Sequence[Instances]) -> dict[str,
     names, stems = dataset.class_names, [PurePosixPath(r.name).stem for r in dataset.records]
     if len(set(stems)) < len(stems):
         stems = [str(PurePosixPath(record.name).with_suffix("")) for record in dataset.records]
-    categories: Sequence[Id | None] = COCO_IDS if len(names) == 80 else range(1, 1 + len(names))
-    if dataset.class_ids:
-        categories = [dataset.class_ids.get(name) for name in names]
+    is_coco = len(names) == 80 and not dataset.class_ids
+    categories = COCO_IDS if is_coco else category_ids(dataset)
     lines, rows = [list[str]() for _ in names], []
     for record, stem, id, found in zip(
         dataset.records, stems, _image_ids(dataset, stems), detections, strict=True

@@ -6,7 +6,7 @@ import numpy as np
 import yaml
 
 from jaxdet.data.layout import usual_name
-from jaxdet.data.writers.exported import Splits, named_images, put, relative_boxes
+from jaxdet.data.writers.exported import Splits, class_names, named_images, put, relative_boxes
 
 LOSES = ("masks", "ignore regions")
 
@@ -32,7 +32,7 @@ def write(splits: Splits, folder: Path) -> None:
             put(folder / "labels" / split / f"{Path(name).stem}.txt", text)
         put(folder / f"{split}.txt", "".join(listed))
 
-    names = next(iter(splits.values())).class_names
+    names = class_names(splits)
     # Ultralytics knows only `val`, and Darknet only `valid`.
     keys = {split: split if usual_name(split) in splits else usual_name(split) for split in splits}
     project = {key: f"images/{split}" for split, key in keys.items()}
