@@ -17,7 +17,7 @@ from jaxdet.checking.layers import Clusters, cluster, layers_of
 from jaxdet.data import audit, canvases, loader
 from jaxdet.data.dataset import Dataset, Example, Oddities
 from jaxdet.data.layout import rank
-from jaxdet.data.soundness import SKIPPED
+from jaxdet.data.soundness import SKIP_MEND, SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
@@ -77,7 +77,7 @@ def audit_data(config: ConfigDict) -> DataAudit:
         if (lost := dataset.oddities.get(SKIPPED)) and not config.data.skip_missing:
             faults.append(
                 f"Split {name}: {len(lost)} images are missing or unreadable, such as {lost[0]}.\n"
-                "Restore them, or go on without them with --config.data.skip_missing=True."
+                + SKIP_MEND
             )
     oddities = {
         "The dataset": Oddities(
@@ -100,20 +100,31 @@ def audit_config(config: ConfigDict, splits: Splits) -> ConfigAudit:
     first = loader.train_batches(training, config)[0]
     make_step(config, detector).trace(abstract_state(config, detector), first)
     boxes, views = audit.placed_boxes(training, config.data)
-    grids = getattr(detectors.find(config.model.name), "anchor_grids", None)
-    whole = copy.deepcopy(config)
-    whole.data.size = canvases.extent(config.data)
-    report = anchors.examine(boxes, views, whole, *grids(whole)) if grids else None
+    report = _anchor_report(config, boxes, views)
     remarks = audit.remarks(training, scored, boxes)
-    checkpoint = os.path.expanduser(config.init.checkpoint or ".")
-    if not any(os.path.exists(checkpoint + ending) for ending in ("", ".index")):
-        remarks.append(
-            f"init.checkpoint is not here, and a new run needs it: {config.init.checkpoint}"
-        )
+    if (checkpoint := config.init.checkpoint) and not _is_here(checkpoint):
+        remarks.append(f"init.checkpoint is not here, and a new run needs it: {checkpoint}")
     is_yolo = config.model.name == "yolo"
     layers = layers_of(config, len(training.class_names)) if is_yolo else []
     clusters = cluster(boxes, config, layers) if is_yolo else None
     return ConfigAudit(config, training, boxes, remarks, report, layers, clusters)
+
+
+def _anchor_report(
+    config: ConfigDict, boxes: np.ndarray, views: np.ndarray
+) -> anchors.Report | None:
+    """On the canvas that holds all the others. None if the detector does not tell its grids."""
+    if not (grids := getattr(detectors.find(config.model.name), "anchor_grids", None)):
+        return None
+    whole = copy.deepcopy(config)
+    whole.data.size = canvases.extent(config.data)
+    return anchors.examine(boxes, views, whole, *grids(whole))
+
+
+def _is_here(checkpoint: str) -> bool:
+    """TensorFlow's are named by the prefix of their files."""
+    path = os.path.expanduser(checkpoint)
+    return os.path.exists(path) or os.path.exists(f"{path}.index")
 
 
 def try_network(config: ConfigDict) -> int:
@@ -150,16 +161,17 @@ def pictures(data: DataAudit, setup: ConfigAudit) -> dict[str, bytes]:
     elif clusters := setup.clusters:
         files["anchors.png"], shapes = plots.anchor_fits(clusters.ious, 0.5), clusters.now
     files["sizes.png"] = plots.box_sizes(setup.boxes, canvases.extent(setup.config.data), shapes)
+    return files | {"samples.png": _samples(setup)}
+
+
+def _samples(setup: ConfigAudit) -> bytes:
+    """A sheet of training examples, as the network gets them."""
     config = copy.deepcopy(setup.config)
     config.train.batch_size = 1
     batches = loader.train_batches(setup.training, config)
-    drawn = [
-        draw(
-            batch.images[0].clip(0, 255).astype(np.uint8),
-            batch.truth.take(0),
-            class_names,
-            sides=(384, 512),
-        )
-        for batch in (batches[i] for i in range(_SAMPLES))
-    ]
-    return files | {"samples.png": encode(sheet(drawn, columns=4), ".png")}
+    names, drawn = setup.training.class_names, []
+    for step in range(_SAMPLES):
+        batch = batches[step]
+        image = batch.images[0].clip(0, 255).astype(np.uint8)
+        drawn.append(draw(image, batch.truth.take(0), names, sides=(384, 512)))
+    return encode(sheet(drawn, columns=4), ".png")

@@ -67,26 +67,33 @@ def examine(
         anchors = levels(changes)
         return Fit(changes, sum(level.size for level in anchors) // 4, best_ious(sample, anchors))
 
-    now, better = fit({}), list[Fit]()
+    now = fit({})
     tried = [fit(changes) for changes in _proposals(section, sample, config.data.size, strides)]
     threshold = config.model.matcher.get("positive") or 0.5
+    better = _better(now, tried, threshold)
+    own = levels({})
+    cells = np.concatenate([level[0, 0] for level in own])
+    flat = np.concatenate([level.reshape(-1, 4) for level in own])
+    unmatched = _unmatched(boxes, views, flat, config.model.matcher, rng)
+    return Report(threshold, now, cells[:, 2:] - cells[:, :2], unmatched, better)
+
+
+def _better(now: Fit, tried: list[Fit], threshold: float) -> list[Fit]:
+    """The best with no more anchors than now, then the best of all, if each is worth a change."""
 
     def merit(other: Fit) -> float:
         """The mean IoU less the share missed. No gain in the first makes up for missing more."""
         missed = other.missed(threshold)
         return other.ious.mean() - missed if missed <= now.missed(threshold) else -np.inf
 
+    better: list[Fit] = []
     for most in (now.anchors, np.inf):
         bar = merit(better[-1] if better else now) + _WORTHWHILE
         if good := [other for other in tried if other.anchors <= most and merit(other) > bar]:
             top = max(map(merit, good))  # Of those about as good, the smallest.
             near = [other for other in good if merit(other) > top - _WORTHWHILE / 2]
             better.append(min(near, key=lambda other: (other.anchors, -merit(other))))
-    own = levels({})
-    cells = np.concatenate([level[0, 0] for level in own])
-    flat = np.concatenate([level.reshape(-1, 4) for level in own])
-    unmatched = _unmatched(boxes, views, flat, config.model.matcher, rng)
-    return Report(threshold, now, cells[:, 2:] - cells[:, :2], unmatched, better)
+    return better
 
 
 def _unmatched(
@@ -110,10 +117,15 @@ def _unmatched(
     return 1 - matched / seen
 
 
+def _rounded(values: np.ndarray) -> tuple[float, ...]:
+    """To two figures, as a person would write them in a config."""
+    return tuple(float(f"{value:.2g}") for value in values)
+
+
 def _typical(values: np.ndarray, count: int) -> tuple[float, ...]:
     """The middle of each of `count` equal shares."""
     middles = np.quantile(values, (np.arange(count) + 0.5) / count)
-    return tuple(dict.fromkeys(float(f"{value:.2g}") for value in middles))
+    return tuple(dict.fromkeys(_rounded(middles)))
 
 
 def _proposals(
@@ -123,7 +135,7 @@ def _proposals(
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     sides = np.sqrt(width * height)
     sizes: list[dict[str, Any]] = []
-    scales = [float(f"{scale:.2g}") for scale in np.geomspace(0.5, 16, 21)]
+    scales = _rounded(np.geomspace(0.5, 16, 21))
     if section["name"] == "rounded":
         sizes = [dict(sizes=tuple((round(s * step),) for step in strides)) for s in scales]
     elif section["name"] == "multiscale":
@@ -137,6 +149,6 @@ def _proposals(
         shares = sides / min(size) / np.sqrt(np.prod(section["base_size"]))
         lows, highs = np.quantile(shares, [(0, 0.02, 0.1), (0.9, 0.98, 1)])
         ladders = (np.geomspace(*ends, len(strides) + 1) for ends in itertools.product(lows, highs))
-        sizes = [dict(scales=tuple(float(f"{step:.2g}") for step in steps)) for steps in ladders]
+        sizes = [dict(scales=_rounded(steps)) for steps in ladders]
     ratios = [{}, *(dict(aspect_ratios=_typical(width / height, count)) for count in (1, 3, 5))]
     return (a | b for a, b in itertools.product(sizes, ratios))

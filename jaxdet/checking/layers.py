@@ -28,20 +28,21 @@ def cluster(boxes: np.ndarray, config: ConfigDict, layers: list[Described]) -> C
     """As many anchors as the config has now, smallest first, each in its head's own unit."""
     units, canvas = {}, np.array(canvases.extent(config.data)[::-1])
     for index, layer in enumerate(config.model.layers):
-        if layer["name"] in ("region", "yolo"):
-            units[index] = canvas / layers[index].input[1::-1] if layer["name"] == "region" else 1
+        if layer["name"] == "region":  # Its anchors are in cells.
+            units[index] = canvas / layers[index].input[1::-1]
+        elif layer["name"] == "yolo":
+            units[index] = np.ones(2)
     if not units:
         return None
-    rng, anchors = np.random.default_rng(config.seed), {}
+    rng, overrides = np.random.default_rng(config.seed), {}
     sizes = rng.permutation(boxes[:, 2:] - boxes[:, :2])[:_SAMPLE]
     own = {i: np.multiply(config.model.layers[i]["anchors"], unit) for i, unit in units.items()}
     by_count = {count: kmeans_anchors(sizes, count, rng) for count in {*map(len, own.values())}}
     for index, unit in units.items():
         sides = (by_count[len(own[index])] / unit).ravel()
         digits = 2 if config.model.layers[index]["name"] == "region" else 0
-        anchors[f"model.layers.{index}.anchors"] = ",".join(
-            f"{max(x, 0.1**digits):.{digits}f}" for x in sides
-        )
+        texts = (f"{max(side, 0.1**digits):.{digits}f}" for side in sides)
+        overrides[f"model.layers.{index}.anchors"] = ",".join(texts)
     now, better = (np.concatenate([*shapes.values()]) for shapes in (own, by_count))
     ious = {"now": shape_ious(sizes, now).max(1), "k-means": shape_ious(sizes, better).max(1)}
-    return Clusters(np.unique(now, axis=0), ious, anchors)
+    return Clusters(np.unique(now, axis=0), ious, overrides)
