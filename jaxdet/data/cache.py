@@ -15,7 +15,7 @@ from jaxdet.runtime import cache_dir
 
 T = TypeVar("T")
 
-_VERSION = 1  # Raise it with any change to what is stored, or to how that is worked out.
+_VERSION = 2  # Raise it with any change to what is stored, or to how that is worked out.
 _WORTHWHILE = 2**20  # Bytes. A smaller file is parsed faster than a user could notice.
 
 

@@ -26,7 +26,7 @@ _Side = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
 class Category(msgspec.Struct):
     id: Id
     name: str
-    supercategory: str | None = None
+    supercategory: str
 
 
 class Contents(msgspec.Struct):
@@ -118,7 +118,8 @@ def _categories(file: JsonFile, raws: list[msgspec.Raw]) -> list[Category]:
     categories = []
     for item in file.decoded("categories", raws, _WrittenCategory):
         name = str(item.name).strip() or str(item.id)
-        categories.append(Category(as_id(item.id), name, str(item.supercategory).strip()))
+        parent = "" if item.supercategory is None else str(item.supercategory).strip()
+        categories.append(Category(as_id(item.id), name, parent))
     return sorted(categories, key=lambda category: (len(str(category.id)), str(category.id)))
 
 

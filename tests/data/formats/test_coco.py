@@ -98,6 +98,11 @@ def test_a_class_with_no_object_stays_and_namesakes_stay_apart(tmp_path, caplog)
     assert "repeat a name" in caplog.text
 
 
+def test_an_absent_parent_is_not_a_class_called_none(tmp_path):
+    dataset = opened(tmp_path, lambda fields: fields["categories"].append(dict(id=7, name="None")))
+    assert dataset.class_names == ("dog", "cat", "None")
+
+
 def run_lengths():
     pixels = coco_mask.decode(RLE).ravel("F")
     return np.diff([0, *(1 + np.flatnonzero(np.diff(pixels))), len(pixels)]).tolist()
