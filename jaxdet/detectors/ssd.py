@@ -4,21 +4,19 @@ A backbone and a neck make feature maps; a head predicts a box and classes for e
 """
 
 import functools
-import math
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pydantic
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from jaxdet import ops
-from jaxdet.conventions import detection_limit
+from jaxdet.nets.assembly import RARE_LOGIT, MapNames, init_and_apply, nms_settings, window_of
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.features import anchor_grids, feature_maps
 from jaxdet.nets.heads import HEADS, Branch
@@ -31,7 +29,7 @@ from jaxdet.ops.sampling import MiningSettings
 from jaxdet.ops.scoring import ScoreSettings
 from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Fraction, Natural, NonNegative, Positive, Settings
-from jaxdet.structs import Detector, Instances, Scalars, Variables
+from jaxdet.structs import Detector, Instances, Scalars
 
 __all__ = ["ModelSettings", "anchor_grids", "build"]
 
@@ -49,7 +47,7 @@ class ModelSettings(Settings):
     backbone_style: StyleChanges = {}
     head_style: StyleChanges = {}
     backbone: Annotated[Any, BACKBONES.check] = "small"
-    features: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = ("c3", "c4", "c5")
+    features: MapNames = ("c3", "c4", "c5")
     neck: Annotated[Any, NECKS.check] = "extra_layers"
     head: Annotated[Any, HEADS.check] = "plain"
     anchors: Annotated[Any, ANCHORS.check] = "ssd"
@@ -103,29 +101,13 @@ class Network(nn.Module):
 def build(config: ConfigDict, num_classes: int) -> Detector:
     model = config.model
     softmax = model.class_loss.name == "softmax"
-    # Sigmoid scores start at 0.01, or the many negatives swamp the first steps.
     background = "one" if softmax else model.background
     columns = num_classes + (background != "none")
-    network = Network(model, Branch("class", columns, 0.0 if softmax else -math.log(99)))
+    init, apply = init_and_apply(
+        Network(model, Branch("class", columns, 0.0 if softmax else RARE_LOGIT))
+    )
     mining, scoring = MiningSettings(**model.mining), ScoreSettings(**model.scores)
-    limit = model.nms.max_detections or detection_limit(config.data.max_objects)
-    nms = {**model.nms, "max_detections": limit}
-
-    def init(key: Array, images: Array) -> Variables:
-        return dict(network.init(key, images, False))
-
-    def apply(
-        variables: Variables,
-        images: Array,
-        sizes: Array,
-        *,
-        train: bool,
-        key: Array | None = None,
-        **_: Any,
-    ) -> tuple[Outputs, Variables]:
-        rngs = {} if key is None else {"dropout": key}
-        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"], rngs=rngs)
-        return outputs, dict(state)
+    nms = nms_settings(config)
 
     def loss(outputs: Outputs, truth: Instances, **_: Any) -> tuple[Scalars, Scalars]:
         assign = functools.partial(
@@ -169,7 +151,7 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
 
     @jax.vmap
     def decode(outputs: Outputs, size: Array) -> Instances:
-        window = jnp.array([0, 0, size[1], size[0]], jnp.float32)
+        window = window_of(size)
         whole = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
         boxes = ops.clip(whole, window)
         scores = scoring.of(outputs.logits, model.class_loss.name, num_classes)
