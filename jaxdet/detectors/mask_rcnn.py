@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxdet import ops
 from jaxdet.detectors import faster_rcnn
-from jaxdet.detectors.faster_rcnn import Given, anchor_grids
+from jaxdet.detectors.faster_rcnn import Given, anchor_grids, second_stage
 from jaxdet.devices import per_image
 from jaxdet.errors import UserError
 from jaxdet.nets.layers import Image, Style
@@ -44,6 +44,25 @@ class Outputs(NamedTuple):
     weights: Float[Array, "b r"] | None = None
 
 
+def _mask_targets(
+    model: ConfigDict,
+    size: int,
+    canvas: tuple[int, ...],
+    objects: Instances,
+    targets: ops.Targets,
+    masks: Array,
+) -> tuple[Float[Array, "r m m"], Float[Array, "r"]]:
+    """For one image: the true mask within each object's box, and the weight of its loss."""
+    masks, aligned = masks[targets.match.clip(0)], model.mask_pooler.get("aligned", True)
+    # With `mask_corners`, the window reaches half a cell past each side of the box.
+    margin = model.mask_corners * (objects.boxes - objects.boxes[:, [2, 3, 0, 1]]) / 2
+    windows = objects.boxes + margin / max(size - 1, 1)
+    wanted = ops.crop_masks(masks, targets.boxes, windows, canvas, size=size, aligned=aligned)
+    # An object that has no mask teaches none; nor does a detection of the wrong class.
+    counts = objects.valid & (objects.labels == targets.labels) & masks.any((1, 2))
+    return wanted, counts * targets.box_weights
+
+
 class Network(faster_rcnn.Network):
     @nn.compact
     def __call__(self, images: Image, given: Given, train: bool) -> Outputs:
@@ -57,10 +76,10 @@ class Network(faster_rcnn.Network):
         else:
             objects, targets = super().decode(stages, given.sizes), None
         head = MASK_HEADS.bind(model.mask_head)(Style(**model.style), self.classes, name="mask")
-        crops = self.crops(model.mask_pooler, maps, objects.boxes, given)
-        logits = head(
-            last_stage(crops) if model.mask_from_last_stage else crops, objects.labels.ravel()
-        )
+        crops = second_stage.crops(model, model.mask_pooler, maps, objects.boxes, given.frames)
+        if model.mask_from_last_stage:
+            crops = last_stage(crops)
+        logits = head(crops, objects.labels.ravel())
         logits = logits.reshape(*objects.valid.shape, *logits.shape[1:])
         if truth is None or truth.masks is None:
             if train and truth is not None:
@@ -72,21 +91,8 @@ class Network(faster_rcnn.Network):
         if targets is None:
             assign = functools.partial(ops.assign_targets, matcher=MATCHERS.bind(model.roi.matcher))
             targets = per_image(assign)(objects.boxes, truth)
-
-        @per_image
-        def cut(objects: Instances, targets: ops.Targets, masks: Array) -> tuple[Array, Array]:
-            masks, aligned = masks[targets.match.clip(0)], model.mask_pooler.get("aligned", True)
-            size, canvas = logits.shape[-1], images.shape[1:3]
-            margin = model.mask_corners * (objects.boxes - objects.boxes[:, [2, 3, 0, 1]]) / 2
-            windows = objects.boxes + margin / max(size - 1, 1)
-            wanted = ops.crop_masks(
-                masks, targets.boxes, windows, canvas, size=size, aligned=aligned
-            )
-            # An object that has no mask teaches none; nor does a detection of the wrong class.
-            counts = objects.valid & (objects.labels == targets.labels) & masks.any((1, 2))
-            return wanted, counts * targets.box_weights
-
-        return Outputs(stages, objects, logits, *cut(objects, targets, truth.masks))
+        cut = functools.partial(_mask_targets, model, logits.shape[-1], images.shape[1:3])
+        return Outputs(stages, objects, logits, *per_image(cut)(objects, targets, truth.masks))
 
     @nn.nowrap
     def decode(self, outputs: Any, sizes: Array) -> Instances:

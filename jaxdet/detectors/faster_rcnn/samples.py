@@ -1,33 +1,22 @@
 """The boxes that a stage learns from, and its loss on them. Both stages share these rules."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from jaxdet import ops
+from jaxdet.detectors.faster_rcnn.structs import Answers, Sample
 from jaxdet.ops.losses import box_losses
 from jaxdet.ops.matching import MATCHERS
 from jaxdet.ops.sampling import MiningSettings
 from jaxdet.structs import Instances, Scalars
 
 
-class Sample(NamedTuple):
-    """Anchors or proposals, positives first. Where too few qualify, the rest weigh nothing."""
-
-    rows: Int[Array, "s"]  # Among the boxes that it was drawn from.
-    boxes: Float[Array, "s 4"]
-    targets: ops.Targets
-
-
-class Answers(NamedTuple):
-    """What a stage predicts for a sample."""
-
-    sample: Sample
-    codes: Float[Array, "b s 4"]
-    logits: Float[Array, "b s ..."]
+@jax.vmap
+def take_rows(values: Array, rows: Array) -> Array:
+    """Each image's own rows of a batch."""
+    return values[rows]
 
 
 def draw(

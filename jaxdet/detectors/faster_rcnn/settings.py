@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from jaxdet.nets.assembly import MapNames
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.layers import ActivationName, Style, StyleChanges
 from jaxdet.nets.necks import NECKS
@@ -75,7 +76,7 @@ class ModelSettings(Settings):
     style: Style = Style()
     backbone_style: StyleChanges = {}
     backbone: Annotated[Any, BACKBONES.check] = "resnet50"
-    features: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = ("c2", "c3", "c4", "c5")
+    features: MapNames = ("c2", "c3", "c4", "c5")
     neck: Annotated[Any, NECKS.check] = dict(name="fpn", extra_levels=1, extra="subsample")
     anchors: Annotated[Any, ANCHORS.check] = dict(name="multiscale", scale=8, scales_per_octave=1)
     matcher: Annotated[Any, MATCHERS.check] = dict(
