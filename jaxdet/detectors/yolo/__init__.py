@@ -17,12 +17,12 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jaxdet import ops
-from jaxdet.conventions import detection_limit
 from jaxdet.detectors.yolo.folding import prepare
 from jaxdet.detectors.yolo.network import LAYERS, Network, heads_of
 from jaxdet.detectors.yolo.scale import Fork
-from jaxdet.detectors.yolo.slots import Moment, Prediction
+from jaxdet.detectors.yolo.slots import Head, Moment, Prediction
 from jaxdet.errors import UserError
+from jaxdet.nets.assembly import nms_settings, run
 from jaxdet.nets.layers import Style
 from jaxdet.ops.suppression import NMSSettings
 from jaxdet.parts import Count, Natural, NonNegative, Settings
@@ -63,10 +63,15 @@ def has_class_columns(config: ConfigDict) -> bool:
     return all(layer["name"] != "detection" for layer in config.model.layers)
 
 
+def _extent(size: tuple[int, int]) -> np.ndarray:
+    """What turns a head's boxes, which are shares of the image, into pixels."""
+    height, width = size
+    return np.array([width, height, width, height], np.float32)
+
+
 def _in_shares(truth: Instances, size: tuple[int, int]) -> Instances:
     ignore = jnp.zeros_like(truth.valid) if truth.ignore is None else truth.ignore
-    boxes = truth.boxes / np.array(size[::-1] * 2, np.float32)
-    return Instances(boxes, truth.labels, truth.valid, ignore=ignore)
+    return Instances(truth.boxes / _extent(size), truth.labels, truth.valid, ignore=ignore)
 
 
 def matches(config: ConfigDict, outputs: Outputs, truth: Instances) -> tuple[Array, Array]:
@@ -79,14 +84,13 @@ def matches(config: ConfigDict, outputs: Outputs, truth: Instances) -> tuple[Arr
         for head, x in zip(heads.values(), outputs.maps, strict=True)
     )
     priors, match = map(jnp.concatenate, zip(*each, strict=True))
-    return priors * np.array(size[::-1] * 2, np.float32), match
+    return priors * _extent(size), match
 
 
 def build(config: ConfigDict, num_classes: int) -> Detector:
     model, train = config.model, config.train
     network, heads = Network(model, num_classes), heads_of(model.layers)
-    limit = model.nms.max_detections or max(_MANY, detection_limit(config.data.max_objects))
-    nms = {**model.nms, "max_detections": limit, "distance_power": model.distance_power}
+    nms = nms_settings(config, at_least=_MANY) | {"distance_power": model.distance_power}
     parts = train.batch_size / train.accumulate * np.arange(1, 1 + train.accumulate)
 
     def init(key: Array, images: Array) -> Variables:
@@ -105,10 +109,10 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     ) -> tuple[Outputs, Variables]:
         if train and all(model.held):
             variables = _held(variables, model.held[0], jnp.asarray(step < model.held[1]))
-        rngs = {} if key is None else {"dropout": key}
-        outputs, state = network.apply(variables, images, train, mutable=["batch_stats"], rngs=rngs)
+        outputs, state = run(network, variables, images, train, key=key)
+        # The list starts with the input, so the item of a layer's number is what enters it.
         maps = tuple(outputs[index].astype(jnp.float32) for index in heads or [-1])
-        return Outputs(maps, (images.shape[1], images.shape[2])), dict(state)
+        return Outputs(maps, (images.shape[1], images.shape[2])), state
 
     def loss(
         outputs: Outputs, truth: Instances, *, step: Array, key: Array, **_: Any
@@ -116,28 +120,30 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         if not heads:
             raise UserError("This network has no head, so it can only predict. It is no detector.")
         images, truth = len(truth.boxes), _in_shares(truth, outputs.size)
-        seen, found = float(train.seen) + step * float(train.batch_size), []
+        seen = float(train.seen) + step * float(train.batch_size)
 
-        for head, x in zip(heads.values(), outputs.maps, strict=True):
-
-            def one(x: Array, truth: Instances, key: Array, head: Any = head) -> Any:
+        def of_head(head: Head, x: Array) -> tuple[Scalars, Array, Array]:
+            def one(x: Array, truth: Instances, key: Array) -> Any:
                 return head.errors(x, truth, outputs.size, num_classes, Moment(seen, parts, key))
 
             errors = jax.vmap(one)(lax.stop_gradient(x), truth, jax.random.split(key, images))
             # Darknet prints the mean of its heads' costs, and follows the sum of their deltas.
             costs = {name: cost / len(heads) for name, cost in head.costs(errors).items()}
+            # This term is 0, and its gradient is the one that the deltas ask for.
             costs["object"] -= ((x - lax.stop_gradient(x)) * errors.descent).sum()
-            found.append((costs, errors.pairs.sum(), errors.iou.sum()))
-        costs, count, iou = jax.tree.map(lambda *values: sum(values), *found)
+            return costs, errors.pairs.sum(), errors.iou.sum()
+
+        each = map(of_head, heads.values(), outputs.maps)
+        costs, count, iou = jax.tree.map(lambda *values: sum(values), *each)
         terms = {name: cost / images for name, cost in costs.items()}
         return terms, {"positives": count / images, "iou": iou / jnp.maximum(count, 1)}
 
     def detect(maps: tuple[Array, ...], size: tuple[int, int]) -> Instances:
         each = (h.predict(x, size, num_classes) for h, x in zip(heads.values(), maps, strict=True))
         boxes, objectness, scores = Prediction(*map(jnp.concatenate, zip(*each, strict=True)))
-        return ops.multiclass_nms(
-            boxes, objectness[:, None] if model.proposals_only else scores, **nms
-        )
+        if model.proposals_only:
+            scores = objectness[:, None]
+        return ops.multiclass_nms(boxes, scores, **nms)
 
     def classify(maps: tuple[Array, ...], size: tuple[int, int]) -> Instances:
         if model.layers[-1]["name"] != "softmax":
@@ -151,12 +157,14 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     def decode(outputs: Outputs, sizes: Array) -> Instances:
         answer = functools.partial(detect if heads else classify, size=outputs.size)
         found = jax.vmap(answer)(outputs.maps)
-        return found.replace(boxes=found.boxes * np.array(outputs.size[::-1] * 2, np.float32))
+        return found.replace(boxes=found.boxes * _extent(outputs.size))
 
     return Detector(init, apply, loss, decode)
 
 
 def _held(variables: Variables, count: int, is_held: Array) -> Variables:
+    """While `is_held`, the first `count` layers get no gradient."""
+
     def hold(x: Array) -> Array:
         return jnp.where(is_held, lax.stop_gradient(x), x)
 

@@ -26,9 +26,7 @@ class Detection(Head):
     softmax: bool = False
     sqrt: bool = False  # True: it predicts the roots of widths and heights.
     rescore: bool = False  # True: confidence learns the box's IoU, not 1.
-    forced: bool = (
-        False  # True: box 1 learns the objects under a tenth of the image; box 0, others.
-    )
+    forced: bool = False  # True: box 1 learns objects under a tenth of the image; box 0, others.
     random: bool = False  # True: at first, a random box learns each object.
     coord_scale: NonNegative = 1.0
     object_scale: NonNegative = 1.0
@@ -72,19 +70,11 @@ class Detection(Head):
 
     def priors(self, x: Map, size: Size, classes: int) -> Array:
         """It has no anchors: these are the cells."""
-        return np.hstack([self._places, self._places + 1]).repeat(self.num, 0) / jnp.float32(
-            self.side
-        )
+        cells = np.hstack([self._places, self._places + 1])
+        return cells.repeat(self.num, 0) / jnp.float32(self.side)
 
-    def errors(self, x: Map, truth: Instances, size: Size, classes: int, now: Moment) -> Errors:
-        (chances, confidence, codes), (real, wanted) = self._blocks(x), common.objects(truth)
-        rows = jnp.where(real, np.arange(len(real)), len(real))
-        cells = common.cells_of(wanted, (self.side, self.side))
-        first = jnp.full(self.side**2, len(real)).at[cells].min(rows)
-        present, first = (first < len(real))[:, None], jnp.minimum(first, len(real) - 1)
-        boxes, wanted = self._boxes(codes), wanted[first]
-
-        fits = ops.iou(boxes, wanted[:, None])
+    def _chosen(self, boxes: Array, wanted: Array, fits: Array, now: Moment) -> Array:
+        """The box that learns each cell's object: the best fit or, with no overlap, the nearest."""
         apart = jnp.concatenate(centers_and_sizes(boxes - wanted[:, None]), -1)
         nearest = jnp.square(apart).sum(-1).argmin(1)
         chosen = jnp.where(fits.max(1) > 0, fits.argmax(1), nearest)
@@ -93,7 +83,19 @@ class Detection(Head):
         if self.random:
             drawn = jax.random.randint(now.key, chosen.shape, 0, self.num)
             chosen = jnp.where(now.share_before(_RANDOM_IMAGES) > 0, drawn, chosen)
-        taken = present & (chosen[:, None] == np.arange(self.num))
+        return chosen
+
+    def errors(self, x: Map, truth: Instances, size: Size, classes: int, now: Moment) -> Errors:
+        (chances, confidence, codes), (real, wanted) = self._blocks(x), common.objects(truth)
+        # Of the objects in a cell, the first counts.
+        rows = jnp.where(real, np.arange(len(real)), len(real))
+        cells = common.cells_of(wanted, (self.side, self.side))
+        first = jnp.full(self.side**2, len(real)).at[cells].min(rows)
+        present, first = (first < len(real))[:, None], jnp.minimum(first, len(real) - 1)
+        boxes, wanted = self._boxes(codes), wanted[first]
+
+        fits = ops.iou(boxes, wanted[:, None])
+        taken = present & (self._chosen(boxes, wanted, fits, now)[:, None] == np.arange(self.num))
 
         centers, sizes = centers_and_sizes(wanted)
         sizes = jnp.sqrt(sizes) if self.sqrt else sizes

@@ -111,9 +111,8 @@ class Network(nn.Module):
             x = jnp.dot(x, _GREY, precision="highest")
         if x.shape[-1] != channels:
             raise UserError(f"model.channels is {channels}, but images have 3, or 1 as grey.")
-        return _Layers(self.model.layers, Style(**self.model.style), self.classes, name="layers")(
-            x, train
-        )
+        layers = _Layers(self.model.layers, Style(**self.model.style), self.classes, name="layers")
+        return layers(x, train)
 
 
 class Described(NamedTuple):
@@ -126,9 +125,8 @@ class Described(NamedTuple):
 
 
 def describe(model: ConfigDict, size: Size, classes: int) -> list[Described]:
-    model = ConfigDict(
-        {**model, "style": dataclasses.asdict(Style(tuned=False))}
-    )  # Traces fastest.
+    plain = dataclasses.asdict(Style(tuned=False))  # It traces fastest.
+    model = ConfigDict({**model, "style": plain})
     images = jax.ShapeDtypeStruct((1, *size, model.channels), jnp.uint8)
     run = functools.partial(Network(model, classes).init_with_output, train=False)
     outputs, variables = jax.eval_shape(lambda x: run(jax.random.key(0), x), images)

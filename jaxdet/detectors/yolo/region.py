@@ -95,6 +95,7 @@ class Region(Head):
         (real, wanted), tree = common.objects(truth), self._groups(chances.shape[1])
         nodes = jnp.asarray(self._nodes(classes))[truth.labels]
 
+        # Each object takes the slot of its cell that is most like it in shape.
         choices = count * common.cells_of(wanted, grid.cells)[:, None] + np.arange(count)
         shapes = grid.anchors if self.bias_match else centers_and_sizes(boxes[choices])[1]
         likeness = shape_ious(centers_and_sizes(wanted)[1], shapes)
@@ -103,6 +104,7 @@ class Region(Head):
         match = common.match_of(slots, jnp.arange(len(real)), real, len(boxes))
         kept = jnp.where(common.last_of_each(slots, real, len(boxes)), slots, len(boxes))
 
+        # Every slot gets a negative's deltas, and then those with an object get their own.
         prior = _PRIOR_SCALE * now.share_before(_PRIOR_IMAGES)
         to_box = prior * (np.array([0.5, 0.5, 0, 0]) - codes)
         own = self.coord_scale * grid.box_deltas(slots, codes[slots], wanted)

@@ -80,9 +80,8 @@ class Yolo(Head):
         # Pairs of a slot and a row: each object with each anchor of its cell, of which it takes the
         # likest of all the scales'.
         likeness = shape_ious(centers_and_sizes(wanted)[1], self._shapes(size))
-        chosen = (likeness.argmax(1)[:, None] == self.own) | (
-            likeness[:, self.own] > self.iou_thresh
-        )
+        chosen = likeness.argmax(1)[:, None] == self.own
+        chosen |= likeness[:, self.own] > self.iou_thresh
         slots = (count * common.cells_of(wanted, grid.cells)[:, None] + np.arange(count)).ravel()
         rows, valid = jnp.arange(len(real)).repeat(count), (chosen & real[:, None]).ravel()
         kind: IoUKind = "giou" if self.iou_loss == "giou" else "iou"
