@@ -17,9 +17,8 @@ class Tolerance(NamedTuple):
     mask: float = 2.0  # Of 255, on average.
 
 
-COARSE = Tolerance(
-    0.05, 2.0, 12.0
-)  # Quantised, or in bfloat16: a value may round to the next level.
+# Quantised, or in bfloat16: a value may round to the next level.
+COARSE = Tolerance(score=0.05, pixels=2.0, mask=12.0)
 
 
 class Agreement(NamedTuple):

@@ -17,7 +17,8 @@ from jax.interpreters import partial_eval
 from onnx import helper, numpy_helper
 
 from jaxdet.errors import UserError
-from jaxdet.interop.portable.onnx_rewrites import REWRITES, scalar_loop
+from jaxdet.interop.portable.onnx_rewrites import REWRITES
+from jaxdet.interop.portable.onnx_rewrites.control import scalar_loop
 
 OPSET = 18
 
@@ -149,10 +150,9 @@ class Graph:
             case "concatenate":
                 return self.node("Concat", *inputs, axis=params["dimension"])
             case "slice":
-                ends, steps = (params["start_indices"], params["limit_indices"]), params["strides"]
-                return self.node(
-                    "Slice", *inputs, *ends, range(result.ndim), steps or [1] * result.ndim
-                )
+                ends = params["start_indices"], params["limit_indices"]
+                steps = params["strides"] or [1] * result.ndim
+                return self.node("Slice", *inputs, *ends, range(result.ndim), steps)
             case "argmax" | "argmin":
                 operator, [axis] = f"Arg{name[3:].title()}", params["axes"]
                 places = self.node(operator, self._ordered(inputs[0]), axis=axis, keepdims=0)
@@ -160,9 +160,8 @@ class Graph:
             case "cumsum":
                 return self.node("CumSum", *inputs, params["axis"], reverse=int(params["reverse"]))
             case "top_k":
-                values, places = self.nodes(
-                    2, "TopK", *inputs, [params["k"]], axis=params.get("axis", -1)
-                )
+                axis = params.get("axis", -1)
+                values, places = self.nodes(2, "TopK", *inputs, [params["k"]], axis=axis)
                 return values, self.cast(places, np.int32)
             case "sort":
                 return self._sort(inputs, params["dimension"], params["num_keys"])
