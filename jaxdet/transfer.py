@@ -73,6 +73,16 @@ def averaged(several: Sequence[Variables]) -> Variables:
     return jax.tree.map(lambda *x: np.mean(x, 0, dtype=float).astype(x[0].dtype), *several)
 
 
+def mean_weights(several: Sequence[Weights]) -> Weights:
+    """Of files, which must hold the same network and classes."""
+    first, *others = several
+    for other in others:
+        is_alike = shapes(other.variables) == shapes(first.variables)
+        if not is_alike or other.class_names != first.class_names:
+            raise UserError(f"{other.origin} and {first.origin} are not weights of one network.")
+    return first._replace(variables=averaged([x.variables for x in several]))
+
+
 def _by_class(
     fresh: Tensor, stored: Tensor, groups: int, ours: Sequence[str], theirs: Sequence[str]
 ) -> np.ndarray | None:

@@ -16,7 +16,7 @@ from jaxdet.interop.darknet import weights as darknet
 from jaxdet.interop.portable import bundle
 from jaxdet.interop.tfod import checkpoint as tf_checkpoint
 from jaxdet.interop.tfod import weights as tfod
-from jaxdet.transfer import Weights, averaged, check_fit, shapes
+from jaxdet.transfer import Weights, check_fit, mean_weights
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,7 @@ def prepare_training(config: ConfigDict, seen: int | None = None) -> None:
 
 def initial_weights(path: Path, config: ConfigDict) -> Weights:
     if bundle.is_bundle(path):
-        stored = bundle.read(path)
-        return Weights(str(path), stored.variables, stored.class_names)
+        return bundle.read(path).weights(path)
     if table := _tensorflow(path, config):
         return tfod.read_weights(table, config, whole=False)
     if _is_darknet(path, config):
@@ -83,7 +82,7 @@ def initial_weights(path: Path, config: ConfigDict) -> Weights:
                 "--config.init.keep_counter.", header.seen,
             )  # fmt: skip
         return weights
-    weights = torchvision.read_weights(path, config, config.init.names)
+    weights = torchvision.read_weights(path, config)
     if not torchvision.has_conventions(config):
         log.warning("These weights learnt with other anchors. %s", weights.advice)
     return weights
@@ -93,11 +92,7 @@ def whole_weights(paths: Sequence[Path], config: ConfigDict) -> Weights:
     """The mean of files that each hold a whole model. The config takes the first one's classes."""
     config.data.size = config.data.size or (config.data.max_side,) * 2
     others = [_whole(path, copy.deepcopy(config)) for path in paths[1:]]
-    first = _whole(paths[0], config)
-    for other in others:
-        if shapes(other.variables) != shapes(first.variables):
-            raise UserError(f"{other.origin} and {first.origin} are not weights of one network.")
-    return first._replace(variables=averaged([x.variables for x in (first, *others)]))
+    return mean_weights([_whole(paths[0], config), *others])
 
 
 def _whole(path: Path, config: ConfigDict) -> Weights:
@@ -116,7 +111,7 @@ def _whole(path: Path, config: ConfigDict) -> Weights:
         config.data.class_names = weights.class_names
         config.model.header = tuple(header)
         return weights
-    weights = torchvision.read_weights(path, config, config.init.names)
+    weights = torchvision.read_weights(path, config)
     config.data.class_names = weights.class_names or ("object",)  # Its class layer is missing.
     if not torchvision.has_conventions(config):
         detector = detectors.build(config, len(config.data.class_names))

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxdet.errors import UserError
+from jaxdet.interop.files import existing
 
 PICKLED = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *PICKLED)
@@ -21,11 +22,9 @@ _WRAPPERS = ("module", "_orig_mod", "model")
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     """Every array as float32."""
-    if not path.is_file():
-        raise UserError(f"There is no file {path}.")
-    if path.suffix.lower() not in SUFFIXES:
+    if (suffix := existing(path).suffix.lower()) not in SUFFIXES:
         raise UserError(f"{path} is not a file of weights. Those end in {', '.join(SUFFIXES)}.")
-    arrays = _unpickled(path) if path.suffix.lower() in PICKLED else _safetensors(path)
+    arrays = _unpickled(path) if suffix in PICKLED else _safetensors(path)
     while arrays and any(all(name.startswith(f"{w}.") for name in arrays) for w in _WRAPPERS):
         arrays = {name.partition(".")[2]: array for name, array in arrays.items()}
     arrays = {name: array.astype(np.float32, copy=False) for name, array in arrays.items()}

@@ -4,7 +4,7 @@ Its published files are older than its code, and name some layers another way. B
 """
 
 import contextlib
-import math
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +13,15 @@ import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from jaxdet.data.files import read_lines
+from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError, first_few
-from jaxdet.interop.class_names import column_names
+from jaxdet.interop.class_names import class_columns, distinct, unnamed
+from jaxdet.interop.files import existing
 from jaxdet.interop.state_dicts import read_state_dict
 from jaxdet.transfer import Weights
+
+log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
@@ -60,14 +65,27 @@ _LAYERS: dict[str, str | Callable[[re.Match], str]] = {
     r"roi_heads\.mask_predictor\.conv5_mask": "mask/upsample",
     r"roi_heads\.mask_predictor\.mask_fcn_logits": "mask",
 }
+_RPN = "params/rpn/conv/kernel"
 # An array that only one architecture has, and the config that is that architecture.
 _CONFIGS = {
     "params/mask/upsample/kernel": "mask_rcnn:torchvision",
-    "params/rpn/conv/kernel": "faster_rcnn:torchvision",
+    _RPN: "faster_rcnn:torchvision",
     "params/head/class_tower0/kernel": "retinanet:torchvision",
     "params/backbone/scale": "ssd:torchvision",
 }
 _MODELS = "fasterrcnn_resnet50_fpn, maskrcnn_resnet50_fpn, retinanet_resnet50_fpn and ssd300_vgg16"
+# COCO's classes by their ids, from 1. Ten ids were never annotated, so no model has learnt them.
+_COCO = (
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,N/A,"
+    "stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,N/A,"
+    "backpack,umbrella,N/A,N/A,handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,"
+    "baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,N/A,wine glass,cup,fork,"
+    "knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,"
+    "couch,potted plant,bed,N/A,dining table,N/A,N/A,toilet,N/A,tv,laptop,mouse,remote,keyboard,"
+    "cell phone,microwave,oven,toaster,sink,refrigerator,N/A,book,clock,vase,scissors,teddy bear,"
+    "hair drier,toothbrush"
+)
+_BACKGROUND = "__background__"
 
 
 def _our_name(name: str) -> str | None:
@@ -90,9 +108,9 @@ def _arranged(name: str, x: np.ndarray, arrays: Arrays) -> np.ndarray:
     """`x` and `arrays` have their outputs last already. Some layers also order them another way."""
     layer, inputs = name.rpartition("/")[0].removeprefix("params/"), x.shape[:-1]
     if name == "params/head/dense0/kernel":  # A crop is flattened channel by channel.
-        channels = arrays["params/rpn/conv/kernel"].shape[2]
+        channels = arrays[_RPN].shape[2]
         return x.reshape(channels, -1, x.shape[1]).swapaxes(0, 1).reshape(x.shape)
-    if layer == "head/box" and "params/rpn/conv/kernel" in arrays:  # The background has a box too.
+    if layer == "head/box" and _RPN in arrays:  # The background has a box too.
         return x.reshape(*inputs, -1, 4)[..., 1:, :].swapaxes(-1, -2).reshape(*inputs, -1)
     if layer == "mask":
         return (x[0, 0] if inputs else x)[..., 1:]
@@ -105,21 +123,28 @@ def _arranged(name: str, x: np.ndarray, arrays: Arrays) -> np.ndarray:
     return x
 
 
-def _columns(arrays: Arrays) -> int:
-    """The number of labels, the background's included. 0: the file has no layer for them."""
-    for level in ("", "0"):
-        logits, codes = (arrays.get(f"params/head/{b}{level}/bias") for b in ("class", "box"))
-        if logits is not None and codes is not None:
-            is_dense = "params/rpn/conv/kernel" in arrays
-            return logits.size // (1 if is_dense else math.ceil(codes.size / 4) or 1)
-    return 0
+def column_names(columns: int, file: str) -> tuple[str, ...]:
+    """A name for each label. Label 0, the background, need not be in the file."""
+    coco = [_BACKGROUND, *_COCO.split(",")]
+    if not file and columns != len(coco):
+        return unnamed(range(columns))
+    if not file:
+        log.info("The weights have COCO's 91 labels, and take its names. --names gives others.")
+        return distinct(coco)
+    names = read_lines(path := existing(file, "--names"), ReadOptions())
+    if 0 < len(names) == columns - 1 and names[0].strip("_").lower() != "background":
+        names.insert(0, _BACKGROUND)
+    if len(names) != columns:
+        raise UserError(
+            f"--names: {path} has {len(names)} lines, but the weights have {columns - 1} "
+            "classes and a background. Give one name a line, in the order of their labels."
+            + ("\nCOCO's own weights need no --names." if columns == len(coco) else "")
+        )
+    return distinct(names)
 
 
-def read_weights(path: Path, config: ConfigDict, names: str) -> Weights:
-    """An array that is not understood keeps its own name, and so fits no model.
-
-    `names` is a file of class names, or empty.
-    """
+def read_weights(path: Path, config: ConfigDict) -> Weights:
+    """An array that is not understood keeps its own name, and so fits no model."""
     stored, arrays, sources = read_state_dict(path), {}, {}
     counters = {name for name in stored if name.endswith(".num_batches_tracked")}
     for theirs, x in stored.items():
@@ -139,8 +164,8 @@ def read_weights(path: Path, config: ConfigDict, names: str) -> Weights:
     # Only a frozen batch norm, which counts no batches, can have had an epsilon of 0.
     if counters and config.model.get("style", {}).get("norm_epsilon") == 0:
         variables |= {name: x + 1e-5 for name, x in arrays.items() if name.endswith("/var")}
-    columns = _columns(arrays)
-    labels = column_names(columns, names) if columns else ()
+    columns = class_columns(arrays, is_two_stage=_RPN in arrays)
+    labels = column_names(columns, config.init.names) if columns else ()
     # RetinaNet has a sigmoid for label 0 as for any other, and can detect it.
     class_names = labels if variant.startswith("retinanet") else labels[1:]
     tree = traverse_util.unflatten_dict(variables, sep="/")

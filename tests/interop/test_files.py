@@ -11,8 +11,8 @@ import safetensors.numpy
 
 import jaxdet
 from jaxdet import UserError
-from jaxdet.interop.class_names import column_names
 from jaxdet.interop.state_dicts import read_state_dict
+from jaxdet.interop.torchvision import column_names
 from tests.golden.torchvision import record
 from tests.references import recorded
 from tests.samples import flags, run, write

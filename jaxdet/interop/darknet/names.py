@@ -12,7 +12,8 @@ from jaxdet.data.files import Folder, names_in
 from jaxdet.data.formats.yolo_project import read_names
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError
-from jaxdet.interop.class_names import distinct, names_file
+from jaxdet.interop.class_names import distinct, unnamed
+from jaxdet.interop.files import existing
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def beside(cfg: Path, config: ConfigDict) -> str:
 def class_names(config: ConfigDict, classes: int) -> tuple[str, ...]:
     """Those of weights that have so many classes."""
     if config.init.names:
-        names = _read(path := names_file(config.init.names))
+        names = _read(path := existing(config.init.names, "--names"))
         if len(names) not in (counts := _counts(config, classes)):
             mapped = "".join(f", and the cfg's map {count}" for count in counts - {classes})
             raise UserError(
@@ -77,5 +78,4 @@ def class_names(config: ConfigDict, classes: int) -> tuple[str, ...]:
     if len(config.data.class_names) == classes:
         log.warning("The weights' classes are taken to be the data's, in order. Else give --names.")
         return config.data.class_names
-    log.warning("The weights do not name their classes, so they are numbers. Give --names.")
-    return tuple(map(str, range(classes)))
+    return unnamed(range(classes))

@@ -5,15 +5,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from jaxdet.data.files import read_text
-from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError
+from jaxdet.interop.files import config_lines
 
 log = logging.getLogger(__name__)
 
 Number = TypeVar("Number", int, float)
 
-_MAX_MB = 4
 _MAX_LAYERS = 1000  # As many as three digits can name.
 _SHORT = dict(network="net", conv="convolutional", conn="connected", max="maxpool")
 _SHORT |= dict(avg="avgpool", soft="softmax")
@@ -67,12 +65,8 @@ class Section:
 
 def read_sections(path: Path) -> tuple[Section, list[Section]]:
     """`[net]`, and the layers."""
-    if not path.is_file():
-        raise UserError(f"--config: there is no file {path}.")
-    if path.stat().st_size > _MAX_MB * 2**20:
-        raise UserError(f"--config: {path} is over {_MAX_MB} MiB, and so is no Darknet cfg.")
     sections: list[Section] = []
-    for number, written in enumerate(read_text(path, ReadOptions()).splitlines(), 1):
+    for number, written in enumerate(config_lines(path, "Darknet cfg", max_mebibytes=4), 1):
         if not (line := "".join(re.split("[#;]", written)[0].split())):
             continue
         key, equals, value = line.partition("=")

@@ -17,6 +17,7 @@ from jaxdet.detectors.yolo.scale import Fork
 from jaxdet.errors import UserError
 from jaxdet.interop import state_dicts
 from jaxdet.interop.darknet.names import class_names
+from jaxdet.interop.files import existing
 from jaxdet.transfer import Weights
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,11 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "Header":
-        if not path.is_file():
-            raise UserError(f"There is no file {path}.")
-        with path.open("rb") as file:
+        with existing(path).open("rb") as file:
             start = file.read(20)
         version = struct.unpack_from("<3i", start.ljust(12))
-        if len(start) < (layout := cls(*version).layout).size or not all(
-            0 <= number < 10_000 for number in version
-        ):
+        layout = cls(*version).layout
+        if len(start) < layout.size or not all(0 <= number < 10_000 for number in version):
             raise UserError(
                 f"{path} is not Darknet's weights: it starts with {start[:12]!r}, not with a "
                 "version. If it was downloaded, it may be a web page or a Git LFS pointer."

@@ -15,7 +15,7 @@ from jaxdet.config import as_plain
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.structs import Variables
-from jaxdet.transfer import averaged, shapes
+from jaxdet.transfer import Weights, mean_weights
 
 FORMAT_VERSION = 1
 
@@ -31,9 +31,8 @@ class Bundle(NamedTuple):
     variables: Variables
     step: int
 
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self.fields["data"]["class_names"]
+    def weights(self, origin: Path) -> Weights:
+        return Weights(str(origin), self.variables, self.fields["data"]["class_names"])
 
 
 def written(model: Model) -> bytes:
@@ -79,11 +78,7 @@ def read(path: Path) -> Bundle:
 
 
 def mean(paths: Sequence[Path]) -> Bundle:
-    first, *others = every = list(map(read, paths))
-    for path, other in zip(paths[1:], others, strict=True):
-        if (
-            shapes(other.variables) != shapes(first.variables)
-            or other.class_names != first.class_names
-        ):
-            raise UserError(f"{path} and {paths[0]} are not weights of one network.")
-    return first._replace(variables=averaged([x.variables for x in every]))
+    """With the first one's config and step."""
+    bundles = [read(path) for path in paths]
+    weights = mean_weights([*map(Bundle.weights, bundles, paths)])
+    return bundles[0]._replace(variables=weights.variables)

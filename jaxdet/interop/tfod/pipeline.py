@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf import text_format
 
-from jaxdet.data.files import MAX_DEPTH, read_text
-from jaxdet.data.options import ReadOptions
+from jaxdet.data.files import MAX_DEPTH
 from jaxdet.errors import UserError, suggest
+from jaxdet.interop.files import config_lines
 from jaxdet.interop.tfod.inert import REASONS
 from jaxdet.interop.tfod.schema import message_classes
 
-_MAX_BYTES = 2**20
 _REFUSED = "it is not supported"
 _OFF = re.compile(r"""(?i)false|0(\.0*)?|""|''""")
 
@@ -60,11 +59,7 @@ class Pipeline:
         self.path, self.read, self.reasons = path, set[str](), dict[str, str]()
         self.places, self._remarks = dict[str, str](), list[Entry]()
         self._counts, self._choices = collections.Counter[str](), dict[str, str]()
-        if not path.is_file():
-            raise UserError(f"--config: there is no file {path}.")
-        if path.stat().st_size > _MAX_BYTES:
-            raise UserError(f"{path} is over 1 MB, so it is no pipeline.config.")
-        lines, message = read_text(path, ReadOptions()).splitlines(), pipeline_class()()
+        lines, message = config_lines(path, "pipeline.config", max_mebibytes=1), pipeline_class()()
         try:
             text_format.MergeLines(lines, message, allow_unknown_field=True)
             if not message.HasField("model"):

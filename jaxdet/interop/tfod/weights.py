@@ -17,7 +17,8 @@ from jaxdet.data.formats.label_map import read_label_map
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError, first_few
 from jaxdet.inference import abstract_variables
-from jaxdet.interop.class_names import distinct, names_file
+from jaxdet.interop.class_names import class_columns, distinct, unnamed
+from jaxdet.interop.files import existing
 from jaxdet.interop.tfod.checkpoint import AVERAGE, Checkpoint
 from jaxdet.interop.tfod.names import foreign_names
 from jaxdet.nets.quantization import is_range
@@ -56,23 +57,18 @@ def _converted(path: tuple[str, ...], name: str, x: np.ndarray) -> np.ndarray:
 
 def _class_count(model: ConfigDict, arrays: Mapping[str, np.ndarray]) -> int:
     """0 where there is no class layer."""
-    first = "0" if model.name == "ssd" and model.head.name != "shared" else ""
-    boxes, logits = (arrays.get(f"params/head/{x}{first}/bias") for x in ("box", "class"))
-    if boxes is None or logits is None:
-        return 0
-    if model.name != "ssd":
-        return logits.size - 1
-    return 4 * logits.size // boxes.size - (model.background != "none")
+    is_two_stage = model.name != "ssd"
+    has_background = is_two_stage or model.background != "none"
+    return max(class_columns(arrays, is_two_stage) - has_background, 0)
 
 
 def _class_names(config: ConfigDict, count: int, whole: bool) -> tuple[str, ...]:
     """Column `i` is for the id `i + 1`. An id that the label map skips is its own name."""
-    numbers = tuple(map(str, range(1, count + 1)))
+    ids = range(1, count + 1)
+    numbers = tuple(map(str, ids))
     if not config.init.names:
-        if whole:
-            log.warning("The checkpoint does not name its classes, so they are ids. Give --names.")
-        return numbers
-    path = names_file(config.init.names)
+        return unnamed(ids) if whole else numbers
+    path = existing(config.init.names, "--names")
     lines = read_lines(path, ReadOptions())
     if any(re.match(r"item\b\W*(\{|$)", line) for line in lines) and "{" in "".join(lines):
         by_id = read_label_map(path, ReadOptions(), Oddities()).names
@@ -80,7 +76,7 @@ def _class_names(config: ConfigDict, count: int, whole: bool) -> tuple[str, ...]
         by_id = dict(enumerate(lines, 1))
     last = max(by_id, default=0)
     if last == count or 0 < last < count == config.init.classes:
-        return distinct([by_id.get(id, str(id)) for id in range(1, count + 1)])
+        return distinct([by_id.get(id, str(id)) for id in ids])
     if whole:
         raise UserError(
             f"{path} names classes up to the id {last}, and the checkpoint has {count}.\n"

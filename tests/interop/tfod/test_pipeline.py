@@ -182,7 +182,7 @@ def test_each_field_is_applied_or_listed(tmp_path):
         (in_training("freeze_variables: 'Mobilnet'"), r"freeze_variables\[0\] matches no var"),
         (in_training("freeze_variables: '*'"), "no regular expression"),
         (("eval_config {", "eval_config {" + "a {" * 200 + "}" * 200), "more than 100 deep"),
-        (("eval_config {", "#" * 2**20), "over 1 MB"),
+        (("eval_config {", "#" * 2**20), "over 1 MiB"),
         (("model {", "item {"), "has no section `model`"),
     ],
 )
