@@ -36,8 +36,10 @@ def shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
 
 
 def _title(weights: Weights, name: str) -> str:
-    source = (weights.sources or {}).get(name)
-    return name if not source else source if name.endswith(source) else f"{source} (as {name})"
+    """An array's name in a foreign file, and ours where it has been given one."""
+    if not (source := (weights.sources or {}).get(name)):
+        return name
+    return source if name.endswith(source) else f"{source} (as {name})"
 
 
 def _misfits(weights: Weights, variables: Variables) -> list[str]:
@@ -110,10 +112,11 @@ def transfer(
     spellings = respelt(weights.class_names, class_names)
     weights = weights._replace(class_names=tuple(spellings.get(n, n) for n in weights.class_names))
     ours, theirs, outcomes = _flat(fresh), _flat(weights.variables), {}
+    is_same_task = tuple(class_names) == weights.class_names
     for name, array in ours.items():
         stored, outcome = theirs.get(name), "loaded"
         groups = array.ndim and with_one_more.get(name, array.shape)[-1] - array.shape[-1]
-        if stored is not None and groups and tuple(class_names) != weights.class_names:
+        if stored is not None and groups and not is_same_task:
             stored = _by_class(array, stored, groups, class_names, weights.class_names)
             outcome = "by class"
         if stored is None or stored.shape != array.shape:
@@ -129,20 +132,31 @@ def transfer(
         shared = [name for name in ours.keys() & theirs.keys() if name.split("/")[1] == "backbone"]
         if any(outcomes[name] == "fresh" for name in shared):
             check_fit(weights, fresh)
-    skipped = [name for name in theirs if outcomes.get(name, "fresh") == "fresh"]
-    log.info("Starting from %s.\n%s", weights.origin, _table(outcomes, skipped))
-    started = [name for name, outcome in outcomes.items() if outcome == "fresh"]
-    if started := [name for name in started if not is_range((name,))]:  # Those are soon learnt.
-        log.warning("Arrays that start fresh: %s", first_few(started))
-    if skipped:
-        listed = [f"{_title(weights, name)} {theirs[name].shape}" for name in skipped]
-        log.warning("Stored arrays that are skipped: %s", first_few(listed))
-    if tuple(class_names) != weights.class_names:
-        for title, is_known in ("keep their weights", True), ("start fresh", False):
-            if names := [n for n in class_names if (n in weights.class_names) == is_known]:
-                log.info("Classes that %s: %s", title, first_few(names, 10))
+    _tell_of_arrays(weights, outcomes)
+    if not is_same_task:
+        _tell_of_classes(class_names, weights.class_names)
     taken = {name: array for name, array in ours.items() if outcomes[name] != "fresh"}
     return traverse_util.unflatten_dict(taken, sep="/")
+
+
+def _tell_of_arrays(weights: Weights, outcomes: Mapping[str, str]) -> None:
+    stored = shapes(weights.variables)
+    skipped = [name for name in stored if outcomes.get(name, "fresh") == "fresh"]
+    log.info("Starting from %s.\n%s", weights.origin, _table(outcomes, skipped))
+    # Quantisation's ranges are soon learnt.
+    if fresh := [name for name in outcomes if outcomes[name] == "fresh" and not is_range((name,))]:
+        log.warning("Arrays that start fresh: %s", first_few(fresh))
+    if skipped:
+        listed = [f"{_title(weights, name)} {stored[name]}" for name in skipped]
+        log.warning("Stored arrays that are skipped: %s", first_few(listed))
+
+
+def _tell_of_classes(ours: Sequence[str], theirs: Sequence[str]) -> None:
+    known = set(theirs)
+    if kept := [name for name in ours if name in known]:
+        log.info("Classes that keep their weights: %s", first_few(kept, 10))
+    if fresh := [name for name in ours if name not in known]:
+        log.info("Classes that start fresh: %s", first_few(fresh, 10))
 
 
 def _table(outcomes: Mapping[str, str], skipped: Sequence[str]) -> str:

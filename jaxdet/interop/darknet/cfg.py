@@ -32,12 +32,19 @@ _ITS_KEYS = {
 _KEYS = dict(kind="policy", amount="jitter", weight_decay="decay", square_decay="B2", epsilon="eps")
 
 
-def _choose_fork(sections: Sequence[Section], weights: Path | None) -> tuple[Fork, str]:
+def _choose_fork(
+    sections: Sequence[Section], variant: str, weights: Path | None
+) -> tuple[Fork, str]:
     """And the reason."""
+    if variant in get_args(Fork):
+        return cast(Fork, variant), "as the flags or the workdir say"
+    if variant:
+        hint = suggest(variant, get_args(Fork))
+        raise UserError(f"{sections[0].path}: there is no fork '{variant}'. {hint}")
     for section in sections:
         for key, (text, line) in section.entries.items():
-            for sign in _ITS_KEYS & {key, f"[{section.name}] {key}", f"{key}={text}"}:
-                return "alexeyab", f"for {sign} at line {line}"
+            if signs := _ITS_KEYS & {key, f"[{section.name}] {key}", f"{key}={text}"}:
+                return "alexeyab", f"for {min(signs)} at line {line}"
     if weights and is_darknet(weights) and weights.is_file():
         return Header.of(weights).fork, f"by the version in {weights.name}"
     return "pjreddie", "as it has no key of AlexeyAB's"
@@ -46,10 +53,7 @@ def _choose_fork(sections: Sequence[Section], weights: Path | None) -> tuple[For
 def read_config(path: Path, variant: str, overrides: Overrides, weights: Path | None) -> ConfigDict:
     """`variant` names the fork. Without one, the cfg or the `weights` that go with it tell."""
     net, sections = read_sections(path)
-    if variant not in ("", *get_args(Fork)):
-        raise UserError(f"{path}: there is no fork '{variant}'. {suggest(variant, get_args(Fork))}")
-    chosen = (cast(Fork, variant), "as the flags or the workdir say") if variant else None
-    fork, reason = chosen or _choose_fork([net, *sections], weights)
+    fork, reason = _choose_fork([net, *sections], variant, weights)
     if sections[-1].name == "cost" and len(sections) > 1:  # An old classifier's loss.
         sections.pop()
 
@@ -59,6 +63,7 @@ def read_config(path: Path, variant: str, overrides: Overrides, weights: Path | 
     config.init.classes = layers.stated_classes(sections, config.model.layers)
     _read_input(config, net)
     _read_inference(config, net, sections)
+    # These two overrides change how the cfg is read, so they are needed before the others.
     given = {key: overrides[key] for key in ("train.gpus", "init.classes") if key in overrides}
     early = override({"train": {"gpus": jax.device_count()}}, given)
     training.read_training(config, net, sections, early.train.gpus)
@@ -66,19 +71,24 @@ def read_config(path: Path, variant: str, overrides: Overrides, weights: Path | 
     try:
         config = complete(config)
         last = describe(config.model, config.data.size, config.init.classes)[-1]
-    except LayerError as error:
-        section = sections[error.index]
-        raise section.fault("", f"[{section.name}]: {error.cause}") from error
     except UserError as error:
-        field = re.split("[ :]", str(error))[0].rpartition(".")[2]
-        key = _KEYS.get(field, field)
-        section = next((s for s in (net, *sections[::-1]) if key in s.entries), net)
-        raise section.fault(key, f"{key}: {error}") from error
+        raise _at_its_line(error, net, sections) from error
     config.init.classes = early.init.classes or config.init.classes or math.prod(last.output)
     config = override(config, overrides)
     config.init.names = config.init.names or names.beside(path, config)
     _tell(path, config, reason)
     return config
+
+
+def _at_its_line(error: UserError, net: Section, sections: Sequence[Section]) -> UserError:
+    """A fault of the config, as one of the layer or the key that it comes from."""
+    if isinstance(error, LayerError):
+        section = sections[error.index]
+        return section.fault("", f"[{section.name}]: {error.cause}")
+    field = re.split("[ :]", str(error))[0].rpartition(".")[2]  # The message starts with its path.
+    key = _KEYS.get(field, field)
+    section = next((s for s in (net, *sections[::-1]) if key in s.entries), net)
+    return section.fault(key, f"{key}: {error}")
 
 
 def _read_input(config: ConfigDict, net: Section) -> None:

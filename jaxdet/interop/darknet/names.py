@@ -27,7 +27,19 @@ def _counts(config: ConfigDict, classes: int) -> set[int]:
     return {classes, *(len(layer.get("map", ())) for layer in config.model.layers)} - {0}
 
 
+def _files(folders: Iterable[Path], suffix: str) -> list[Path]:
+    paths = (folder / name for folder in folders for name in sorted(names_in(folder)))
+    return [path for path in paths if path.suffix == suffix]
+
+
+def _is_reordered(names: tuple[str, ...], like: tuple[str, ...]) -> bool:
+    spellings = respelt(names, like)
+    spelt = tuple(spellings.get(name, name) for name in names)
+    return spelt != like and set(spelt) == set(like)
+
+
 def _lists(files: Iterable[Path], counts: Container[int]) -> dict[tuple[str, ...], Path]:
+    """The distinct lists of names that have one of these lengths, each with a file that has it."""
     lists = {}
     for path in files:
         with contextlib.suppress(UserError):  # It is not there, or is some other project's.
@@ -40,20 +52,14 @@ def beside(cfg: Path, config: ConfigDict) -> str:
     """The nearest file with as many names as the cfg has classes, unless another contradicts it."""
     home, given = cfg.absolute().parent, Path(config.data.path).expanduser().absolute()
     classes, counts = config.init.classes, _counts(config, config.init.classes)
-    folders = home, home / "data", home.parent / "data"
-    files = [folder / name for folder in folders for name in sorted(names_in(folder))]
-    own = [home / f"{cfg.stem}{suffix}" for suffix in (".data", ".names")]
-    if lists := _lists(own, counts):
-        return str(next(iter(lists.values())))
-    near = _lists((path for path in files if path.suffix == ".data"), [classes])
-    near = near or _lists(
-        (p for p in files if p.suffix == ".names" and p.parent == home), [classes]
-    )
-    for names in _lists([given] if given.suffix == ".data" else [], counts):
+    if own := _lists([home / f"{cfg.stem}{suffix}" for suffix in (".data", ".names")], counts):
+        return str(next(iter(own.values())))
+    projects = _files([home, home / "data", home.parent / "data"], ".data")
+    near = _lists(projects, [classes]) or _lists(_files([home], ".names"), [classes])
+    if given.suffix == ".data" and (of_data := _lists([given], counts)):
+        [names] = of_data
         for other, path in near.items():
-            spellings = respelt(other, names)
-            spelt = tuple(spellings.get(name, name) for name in other)
-            if spelt != names and set(spelt) == set(names):
+            if _is_reordered(other, names):
                 log.warning(
                     "%s and %s have the same classes in two orders. The weights are taken to have "
                     "the first's; else give --names.", path, given,

@@ -87,14 +87,15 @@ def variable(index: int, short: str) -> str:
 
 def blocks(model: ConfigDict, described: list[Described], header: Header) -> list[Block]:
     found = []
-    for index, (layer, (_, _, shapes, _)) in enumerate(zip(model.layers, described, strict=True)):
+    for index, layer in enumerate(model.layers):
+        shapes = described[index].arrays
         if shapes and layer["name"] not in LAYOUTS:
             raise UserError(f"Darknet's files have no place for the weights of {layer['name']}.")
         order, axes = LAYOUTS.get(layer["name"], ((), ()))
         if layer["name"] == "batchnorm" and model.fork == "pjreddie":
             order = _NORM
-        if layer["name"] == "connected" and max(header[:2]) > 1000:
-            axes = (0, 1)
+        if layer["name"] == "connected" and max(header.major, header.minor) > 1000:
+            axes = (0, 1)  # Darknet transposes the matrices of files with such a version.
         for name in (variable(index, short) for short in order):
             if shape := shapes.get(name):
                 found.append(Block(index, name, shape, axes if len(shape) > 1 else (0,)))
@@ -118,6 +119,11 @@ class _Plan(NamedTuple):
             ends[size] = layer + 1
         return cls(described, own, ends)
 
+    @property
+    def size(self) -> int:
+        """That of the whole file."""
+        return max(self.ends)
+
 
 def _classes_by_size(config: ConfigDict, header: Header, size: int) -> int:
     """Those with which the network fills the file exactly, or 0. Its size is linear in them."""
@@ -126,7 +132,7 @@ def _classes_by_size(config: ConfigDict, header: Header, size: int) -> int:
     if nodes := max(len(layer.get("tree", ())) for layer in config.model.layers):
         return nodes
     try:
-        one, two = (max(_Plan.of(config, header, classes).ends) for classes in (1, 2))
+        one, two = (_Plan.of(config, header, classes).size for classes in (1, 2))
     except UserError:  # Its heads do not follow the data.
         return 0
     more, rest = divmod(size - one, two - one)
@@ -138,26 +144,14 @@ def read_weights(path: Path, config: ConfigDict, whole: bool) -> tuple[Weights, 
     header, size = Header.of(path), path.stat().st_size
     classes = config.init.classes or _classes_by_size(config, header, size)
     plan = _Plan.of(config, header, classes or len(config.data.class_names) or 1)
-    if size != max(plan.ends) and (whole or size not in plan.ends):
+    if size != plan.size and (whole or size not in plan.ends):
         raise _misfit(path, config, header, plan)
-    if header.fork == "alexeyab" != config.model.fork:
+    if (header.fork, config.model.fork) == ("alexeyab", "pjreddie"):
         log.warning("%s is from AlexeyAB's Darknet, but the config follows pjreddie's.", path)
 
-    held, values = plan.ends[size], np.fromfile(path, "<f4", offset=header.layout.size)
-    arrays, start = {}, 0
-    for block in (block for block in plan.blocks if block.layer < held):
-        flat = values[start : (start := start + math.prod(block.shape))]
-        if not np.isfinite(flat).all() or (block.name.endswith("/var") and flat.min() < 0):
-            raise UserError(
-                f"{path}: layer {block.layer} has values that no training leaves. The weights have "
-                "diverged, or belong to another cfg."
-            )
-        stored = flat.reshape([block.shape[axis] for axis in block.axes])
-        arrays[block.name] = stored.transpose(np.argsort(block.axes))
-    for layer in plan.described[:held]:  # The one array that a file may lack is a bias of zeros.
-        for name in layer.arrays.keys() - arrays.keys():
-            arrays[name] = np.zeros(layer.arrays[name], "f4")
-    if size != max(plan.ends):
+    held = plan.ends[size]
+    arrays = _read_arrays(path, header, plan, held)
+    if size != plan.size:
         first = next(block.layer for block in plan.blocks if block.layer >= held)
         last = plan.blocks[-1].layer
         log.info(
@@ -169,9 +163,27 @@ def read_weights(path: Path, config: ConfigDict, whole: bool) -> tuple[Weights, 
     return Weights(str(path), variables, names), header
 
 
+def _read_arrays(path: Path, header: Header, plan: _Plan, layers: int) -> dict[str, np.ndarray]:
+    """Those of the first so many layers."""
+    values, arrays = np.fromfile(path, "<f4", offset=header.layout.size), {}
+    for block in (block for block in plan.blocks if block.layer < layers):
+        flat, values = np.split(values, [math.prod(block.shape)])
+        if not np.isfinite(flat).all() or (block.name.endswith("/var") and flat.min() < 0):
+            raise UserError(
+                f"{path}: layer {block.layer} has values that no training leaves. The weights have "
+                "diverged, or belong to another cfg."
+            )
+        stored = flat.reshape([block.shape[axis] for axis in block.axes])
+        arrays[block.name] = stored.transpose(np.argsort(block.axes))
+    for layer in plan.described[:layers]:  # The one array that a file may lack is a bias of zeros.
+        for name in layer.arrays.keys() - arrays.keys():
+            arrays[name] = np.zeros(layer.arrays[name], "f4")
+    return arrays
+
+
 def _misfit(path: Path, config: ConfigDict, header: Header, plan: _Plan) -> UserError:
     size = path.stat().st_size
-    fault = f"{path} has {size:,} bytes, but this config's weights take {max(plan.ends):,}."
+    fault = f"{path} has {size:,} bytes, but this config's weights take {plan.size:,}."
     if size in plan.ends:
         return UserError(
             f"{fault}\nIt ends after layer {plan.ends[size] - 1}, so it is a backbone. Train from "
