@@ -149,9 +149,9 @@ def check_unread(sections: Sequence[Section]) -> None:
     """Stop at a key that may change the network, and tell of those that change its training."""
     unfollowed = {}
     for section in sections:
-        for key in section.entries.keys() - section.read - _IDLE:
+        for key in section.unread(_IDLE):
             off, text = _UNFOLLOWED.get(key, _UNSUPPORTED.get(key)), section.entries[key].text
-            if off in (text, text.rstrip("0").removesuffix(".")) and text:
+            if text and off in (text, text.rstrip("0").removesuffix(".")):  # `1.0` is `1`.
                 continue
             if key in _UNFOLLOWED:
                 unfollowed[section.entries[key].line] = key

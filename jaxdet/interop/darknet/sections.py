@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -37,6 +38,10 @@ class Section:
 
     def fault(self, key: str, cause: str) -> UserError:
         return UserError(f"{self.place(key)}: {cause}")
+
+    def unread(self, idle: Container[str]) -> list[str]:
+        """In the file's order, less those that are known to change nothing."""
+        return [key for key in self.entries if key not in self.read and key not in idle]
 
     def text(self, key: str, default: str = "") -> str:
         self.read.add(key)

@@ -39,8 +39,7 @@ def read_training(config: ConfigDict, net: Section, layers: Sequence[Section], g
             "alexeyab": dict(factors=(1 / factor, factor), final_steps=100 // gpus),
         }
         config.data.multiscale.update(final="largest", **ranges[config.model.fork])
-    unread = [key for key in net.entries.keys() - net.read - _IDLE if net.text(key) != "0"]
-    if unread:
+    if unread := [key for key in net.unread(_IDLE) if net.text(key) != "0"]:
         warn_unfollowed(net.path, {net.entries[key].line: key for key in unread})
 
 

@@ -62,6 +62,7 @@ def test_of_a_key_given_twice_the_first_counts(tmp_path, caplog):
         ("filters=8", "filter=8", "no key 'filter'.*\nDid you mean 'filters'"),
         ("filters=8", "dilation=2", "does not support dilation=2"),
         ("num=2", "new_coords=1\nnum=2", "does not support new_coords=1"),
+        pytest.param("filters=8", "\n".join(f"k{i}=1" for i in range(50)), "key 'k0'", id="first"),
         ("filters=8", "filters=many", "'many', where it needs a number"),
         ("filters=8", "filters=-8", "filters is -8"),
         ("filters=8", "filters 8", "neither a"),
