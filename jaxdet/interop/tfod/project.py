@@ -19,7 +19,8 @@ from jaxdet.interop.tfod import checkpoint, training
 from jaxdet.interop.tfod.augment import augmentations
 from jaxdet.interop.tfod.faster_rcnn import read_faster_rcnn
 from jaxdet.interop.tfod.inputs import Need, Paths, read_names, read_records
-from jaxdet.interop.tfod.pipeline import Entry, Fields, Pipeline
+from jaxdet.interop.tfod.parsing import Entry
+from jaxdet.interop.tfod.pipeline import Fields, Pipeline
 from jaxdet.interop.tfod.ssd import read_ssd
 from jaxdet.nets.layers import style_of
 

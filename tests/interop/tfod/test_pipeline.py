@@ -13,7 +13,7 @@ from jaxdet.data.augment import pipeline
 from jaxdet.data.dataset import Example
 from jaxdet.errors import UserError
 from jaxdet.interop.tfod import augment, inert
-from jaxdet.interop.tfod.pipeline import pipeline_class
+from jaxdet.interop.tfod.parsing import pipeline_class
 from jaxdet.interop.tfod.project import read_project
 from jaxdet.structs import Instances
 from tests.golden.tfod.seeded import inputs
