@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from jaxdet.data.formats.record_files import checksum
 from jaxdet.errors import UserError
+from jaxdet.interop.tfod.leveldb import DamagedError, is_table, read_rows, varints
 from jaxdet.interop.tfod.schema import message_classes
 
 _NOTATION = """
@@ -34,7 +35,6 @@ Listed name:bytes shape:Shape dtype:int32 slices:bytes[]
 Slice name:bytes tensor:Tensor@3
 Tensor floats:float[]@5
 """
-_MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
 _DTYPES = {1: "<f4", 2: "<f8", 19: "<f2"}  # By TensorFlow's numbers. Others are no weights.
 _GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 AVERAGE = "/ExponentialMovingAverage"
@@ -43,14 +43,6 @@ AVERAGE = "/ExponentialMovingAverage"
 @functools.cache
 def _classes() -> dict[str, Any]:
     return message_classes(_NOTATION)
-
-
-def _is_table(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size < _FOOTER:
-        return False
-    with path.open("rb") as file:
-        file.seek(-len(_MAGIC), 2)
-        return file.read() == _MAGIC
 
 
 def locate(path: Path) -> Path | None:
@@ -63,45 +55,7 @@ def locate(path: Path) -> Path | None:
     prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
     if (index := Path(f"{prefix}.index")).is_file():
         return index
-    return path if _is_table(path) else None
-
-
-class _DamagedError(Exception):
-    pass
-
-
-def _varints(data: bytes, at: int, count: int) -> tuple[int, ...]:
-    """So many numbers, and then the position after them."""
-    numbers = []
-    for _ in range(count):
-        length = next((n for n, byte in enumerate(data[at : at + 10], 1) if byte < 128), 0)
-        if not length:
-            raise _DamagedError("a number in its table is cut short")
-        numbers.append(sum((byte & 127) << 7 * i for i, byte in enumerate(data[at : at + length])))
-        at += length
-    return *numbers, at
-
-
-def _block(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """Its keys and values. A key leaves out the start that it shares with the one before."""
-    block, stored = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
-    if len(stored) < 4 or checksum(block) != int.from_bytes(stored, "little"):
-        raise _DamagedError("a checksum in its table is wrong")
-    if block[-1]:
-        raise _DamagedError("its table is compressed, as only TensorFlow 1.0 and earlier wrote it")
-    end, at, key = size - 4 - 4 * int.from_bytes(block[-5:-1], "little"), 0, b""
-    while at < end:
-        shared, own, length, at = _varints(block, at, 3)
-        key, at = key[:shared] + block[at : at + own], at + own + length
-        yield key, block[at - length : at]
-
-
-def _rows(table: bytes) -> dict[bytes, bytes]:
-    if len(table) < _FOOTER or not table.endswith(_MAGIC):
-        raise _DamagedError("it is cut short, or is no checkpoint")
-    *_, offset, size, _ = _varints(table, len(table) - _FOOTER, 4)
-    handles = dict.fromkeys(_varints(value, 0, 2)[:2] for _, value in _block(table, offset, size))
-    return dict(row for handle in handles for row in _block(table, *handle))
+    return path if is_table(path) else None
 
 
 def _text(name: bytes) -> str:
@@ -111,7 +65,7 @@ def _text(name: bytes) -> str:
 def _shaped(values: np.ndarray, shape: Any, name: str) -> np.ndarray:
     sides = [side.size for side in shape.dim]
     if len(sides) > 8 or min(sides, default=1) < 1 or math.prod(sides) != values.size:
-        raise _DamagedError(f"{name} does not fill its shape")
+        raise DamagedError(f"{name} does not fill its shape")
     return values.astype(np.float32).reshape(sides)
 
 
@@ -125,9 +79,9 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def __init__(self, path: Path) -> None:
         self.path, self._readers = path, dict[str, Callable[[], np.ndarray]]()
         with self._checked():
-            rows = _rows(path.read_bytes())
+            rows = read_rows(path.read_bytes())
             if b"" not in rows:
-                raise _DamagedError("it has no header")
+                raise DamagedError("it has no header")
             self.is_keras = _GRAPH in rows
             (self._open_bundle if path.suffix == ".index" else self._open_table)(rows)
 
@@ -148,14 +102,14 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def _checked(self) -> Iterator[None]:
         try:
             yield
-        except (_DamagedError, DecodeError) as error:
+        except (DamagedError, DecodeError) as error:
             cause = "an entry does not parse" if isinstance(error, DecodeError) else error
             raise UserError(f"Cannot read {self.path}: {cause}.\nCopy its files again.") from error
 
     def _open_bundle(self, rows: dict[bytes, bytes]) -> None:
         header = _classes()["Header"].FromString(rows.pop(b""))
         if header.endianness:
-            raise _DamagedError("it is big-endian")
+            raise DamagedError("it is big-endian")
         self._shards = header.num_shards
         entries = {key: _classes()["Entry"].FromString(value) for key, value in rows.items()}
         names = self._keras_names(entries[_GRAPH]) if self.is_keras else {k: k for k in entries}
@@ -167,11 +121,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def _bytes(self, entry: Any, name: str) -> bytes:
         shard = self.path.with_suffix(f".data-{entry.shard_id:05}-of-{self._shards:05}")
         if entry.slices:
-            raise _DamagedError(f"{name} is partitioned, which is not supported")
+            raise DamagedError(f"{name} is partitioned, which is not supported")
         if not shard.is_file():
-            raise _DamagedError(f"{shard.name} is missing")
+            raise DamagedError(f"{shard.name} is missing")
         if not 0 <= entry.offset <= entry.offset + entry.size <= shard.stat().st_size:
-            raise _DamagedError(f"{shard.name} is cut short")
+            raise DamagedError(f"{shard.name} is cut short")
         with shard.open("rb") as file:
             file.seek(entry.offset)
             return file.read(entry.size)
@@ -179,15 +133,15 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def _tensor(self, entry: Any, name: str) -> np.ndarray:
         data, dtype = self._bytes(entry, name), np.dtype(_DTYPES[entry.dtype])
         if checksum(data) != entry.crc32c or len(data) % dtype.itemsize:
-            raise _DamagedError(f"the checksum of {name} is wrong")
+            raise DamagedError(f"the checksum of {name} is wrong")
         return _shaped(np.frombuffer(data, dtype), entry.shape, name)
 
     def _keras_names(self, entry: Any) -> dict[bytes, bytes]:
         """By key. The graph of objects is one string: its length, a checksum of that, its bytes."""
         data = self._bytes(entry, "its graph")
-        length, at = _varints(data, 0, 1)
+        length, at = varints(data, 0, 1)
         if checksum((length % 2**32).to_bytes(4, "little") + data[at:]) != entry.crc32c:
-            raise _DamagedError("the checksum of its graph is wrong")
+            raise DamagedError("the checksum of its graph is wrong")
         nodes = _classes()["Graph"].FromString(data[at + 4 :]).nodes
         values = {i: x for i, node in enumerate(nodes) for x in node.attributes[:1]}
         names = {i: x.full_name for i, x in values.items() if b".OPTIMIZER_SLOT" not in x.key}

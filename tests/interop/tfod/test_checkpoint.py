@@ -14,7 +14,7 @@ import jaxdet
 from jaxdet.data.formats.record_files import checksum
 from jaxdet.errors import UserError
 from jaxdet.interop import foreign
-from jaxdet.interop.tfod import checkpoint
+from jaxdet.interop.tfod import leveldb
 from jaxdet.interop.tfod.checkpoint import AVERAGE, Checkpoint, locate
 from tests.golden.tfod.seeded import inputs
 from tests.references import GOLDEN, xyxy
@@ -159,10 +159,10 @@ def test_damaged_bytes_give_a_clear_error_or_change_nothing(copied, data):
 def test_nonsense_under_a_right_checksum_raises_nothing_else(copied, rng):
     table, files, _ = copied
     content = bytearray(files[table])
-    *_, offset, size, _ = checkpoint._varints(content, len(content) - 48, 4)
+    *_, offset, size, _ = leveldb.varints(content, len(content) - 48, 4)
     if rng.random() < 0.8:
-        _, handle = rng.choice(list(checkpoint._block(files[table], offset, size)))
-        offset, size, _ = checkpoint._varints(handle, 0, 2)
+        _, handle = rng.choice(list(leveldb.block_rows(files[table], offset, size)))
+        offset, size, _ = leveldb.varints(handle, 0, 2)
     for _ in range(rng.choice([1, 2, 30])):
         content[offset + rng.randrange(size + 1)] = rng.choice([0, 127, 255, rng.randrange(256)])
     end = offset + size + 1
