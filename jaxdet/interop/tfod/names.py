@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxdet.nets.backbones.mobilenet import V1_BLOCKS, V2_BLOCKS
 
-Path = tuple[str, ...]
+VariablePath = tuple[str, ...]
 Layer = tuple[str, str]  # The name of a convolution, and that of its batch norm.
 
 _NORM = {"scale": "gamma", "bias": "beta", "mean": "moving_mean", "var": "moving_variance"}
@@ -131,7 +131,7 @@ def _rcnn_head(model: ConfigDict, part: str, block: str, keras: bool) -> str:
     return "SecondStageBoxPredictor/Conv" + (f"_{number}" if number else "")
 
 
-def _layer(model: ConfigDict, path: Path, keras: bool) -> Layer:
+def _layer(model: ConfigDict, path: VariablePath, keras: bool) -> Layer:
     part, block = path[:2]
     if part == "backbone":
         layer = _BACKBONES.get(model.backbone.name, _resnet)(block, path[2], keras)
@@ -148,7 +148,9 @@ def _layer(model: ConfigDict, path: Path, keras: bool) -> Layer:
     return f"{scope}/{layer[0]}", f"{scope}/{layer[1]}"
 
 
-def foreign_names(model: ConfigDict, paths: Collection[Path], keras: bool) -> dict[Path, str]:
+def foreign_names(
+    model: ConfigDict, paths: Collection[VariablePath], keras: bool
+) -> dict[VariablePath, str]:
     """For variables of a translated model, by their paths without the collection."""
     names = {}
     for path in paths:

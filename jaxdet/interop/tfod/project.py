@@ -15,7 +15,7 @@ from jaxdet.data.formats import tfrecord
 from jaxdet.data.formats.label_map import read_label_map
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError, first_few
-from jaxdet.interop.tfod import checkpoint, training
+from jaxdet.interop.tfod import fine_tuning, training
 from jaxdet.interop.tfod.augment import augmentations
 from jaxdet.interop.tfod.faster_rcnn import read_faster_rcnn
 from jaxdet.interop.tfod.inputs import Need, Paths, read_names, read_records
@@ -72,37 +72,11 @@ class Project(NamedTuple):
             )  # fmt: skip
 
 
-def _read_start(config: ConfigDict, train: Fields, paths: Paths, overrides: Overrides) -> None:
-    given, imagenet = overrides.get("init.checkpoint", ""), overrides.get("init.backbone")
-    is_tensorflows = bool(given and checkpoint.locate(Path(given).expanduser()))
-    if given and not is_tensorflows:
-        kinds = train.names("fine_tune_checkpoint_type|from_detection|load_all")
-        train.ignore("all of a workdir is taken (init.parts)", *kinds)
-    else:
-        training.read_parts(config, train)
-    if imagenet and not is_tensorflows:
-        _suit_timm(config)
-    if imagenet or "init.checkpoint" in overrides:
-        train.ignore("an override names the weights to start from", "fine_tune_checkpoint")
-    elif text := train.fine_tune_checkpoint:
-        field = "fine_tune_checkpoint"
-        config.init.checkpoint = paths.find("checkpoint", train, field, text, checkpoint.locate)
-
-
-def _suit_timm(config: ConfigDict) -> None:
-    """ImageNet weights from timm learnt with another scaling of the input, and other padding."""
-    backbone, style = config.model.backbone, config.model.get("backbone_style", {})
-    for name in {"mean", "std", "layout", "activation", "sum_activation"} & set(backbone):
-        del backbone[name]
-    config.model.backbone_style = {**style, "padding": "symmetric", "norm_epsilon": 1e-5}
-    config.data.fill, config.init.system = (), ""
-
-
 def _for_training(config: ConfigDict, root: Fields, paths: Paths, overrides: Overrides) -> None:
     config.data.augment = augmentations(root.train_config.data_augmentation_options)
     training.read_metrics(config, root.eval_config)
-    _read_start(config, root.train_config, paths, overrides)
-    training.read_frozen(config, root.train_config)
+    fine_tuning.read_start(config, root.train_config, paths, overrides)
+    fine_tuning.read_frozen(config, root.train_config)
     _, model = root.model.choice("ssd", "faster_rcnn")
     if "data.path" in overrides:
         model.ignore("the classes come from the data", "num_classes")

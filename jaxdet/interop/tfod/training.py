@@ -1,16 +1,8 @@
 """`train_config`, `eval_config` and `graph_rewriter`."""
 
-import re
-from collections.abc import Collection
-
-from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet import detectors
-from jaxdet.config import complete
-from jaxdet.inference import abstract_variables
 from jaxdet.interop.tfod.layers import Section
-from jaxdet.interop.tfod.names import Path, foreign_names
 from jaxdet.interop.tfod.pipeline import Fields
 
 _PROTOCOLS = {
@@ -70,7 +62,7 @@ def _curve(section: Fields) -> tuple[float, Section]:
     )
 
 
-def read_optimizer(config: ConfigDict, section: Fields) -> None:
+def _read_optimizer(config: ConfigDict, section: Fields) -> None:
     """TF1's rules, in which each field does what it was meant for."""
     kind, x = section.choice("momentum_optimizer", "rms_prop_optimizer", "adam_optimizer")
     optimizer = config.optimizer
@@ -88,60 +80,10 @@ def read_optimizer(config: ConfigDict, section: Fields) -> None:
         section.ignore("use_moving_average is off", "moving_average_decay")
 
 
-def _patterns(chosen: Collection[Path], paths: Collection[Path]) -> tuple[str, ...]:
-    """The fewest of jaxdet's patterns that cover just those parameters."""
-    mixed = {path[:end] for path in paths if path not in chosen for end in range(len(path))}
-    ends = (next(n for n in range(1, len(p) + 1) if p[:n] not in mixed) for p in chosen)
-    return tuple(sorted({"/".join(path[:end]) for path, end in zip(chosen, ends, strict=True)}))
-
-
-def read_frozen(config: ConfigDict, train: Fields) -> None:
-    """Its regular expressions are of TensorFlow's names, in either version's spelling."""
-    if not (train.freeze_variables or train.update_trainable_variables):
-        return
-    whole = complete(config)
-    variables = abstract_variables(whole, detectors.build(whole, whole.init.classes))
-    paths = traverse_util.flatten_dict(variables["params"])
-    spellings = [foreign_names(whole.model, paths, keras) for keras in (False, True)]
-
-    def matching(field: str) -> set[Path]:
-        found = set[Path]()
-        for i, pattern in enumerate(getattr(train, field)):
-            try:
-                search = re.compile(pattern or "(?!)").search
-            except re.error as error:
-                raise train.error(f"{field}[{i}]", f"is no regular expression: {error}.") from None
-            own = {path for names in spellings for path, name in names.items() if search(name)}
-            if pattern and not own:
-                example = next(iter(spellings[0].values()))
-                raise train.error(f"{field}[{i}]", f"matches no variable, such as {example}.")
-            found |= own
-        return found
-
-    trained = (matching("update_trainable_variables") or set(paths)) - matching("freeze_variables")
-    config.train.freeze = _patterns(set(paths) - trained, paths)
-
-
-def read_parts(config: ConfigDict, train: Fields) -> None:
-    older = "detection" if train.from_detection_checkpoint else "classification"
-    kind, is_ssd = train.fine_tune_checkpoint_type or older, config.model.name == "ssd"
-    if train.fine_tune_checkpoint_type:
-        train.ignore("fine_tune_checkpoint_type takes its place", "from_detection_checkpoint")
-    if kind not in ("classification", "detection", "full"):
-        raise train.refuse("fine_tune_checkpoint_type", "Give classification, detection or full.")
-    if kind != "detection":
-        train.ignore(f"the checkpoint's type is {kind}", "load_all_detection_checkpoint_vars")
-    if kind == "classification":
-        config.init.parts = ("backbone",)
-    elif kind == "detection" and not train.load_all_detection_checkpoint_vars:
-        has_neck = is_ssd and config.model.neck.get("widths", True)
-        config.init.parts = ("backbone", "neck") if has_neck else ("backbone",)
-
-
 def read_training(config: ConfigDict, train: Fields) -> None:
     config.train.update(batch_size=train.batch_size, steps=train.num_steps, norm_warmup=True)
     if train.has("optimizer"):  # A file for inference alone may have none.
-        read_optimizer(config, train.optimizer)
+        _read_optimizer(config, train.optimizer)
     config.optimizer.clip_norm = max(train.gradient_clipping_by_norm, 0)
     if factor := train.bias_grad_multiplier:
         if config.optimizer.name != "sgd":
