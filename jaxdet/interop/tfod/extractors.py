@@ -10,9 +10,9 @@ from jaxdet.interop.tfod.pipeline import Fields
 from jaxdet.nets.backbones.mobilenet import V1_BLOCKS, V2_BLOCKS, scaled_width
 
 _TYPE = re.compile(
-    r"ssd_(?:(mobilenet_v[12])(_fpn)?(_keras)?|(resnet(?:50|101|152))_v1(_fpn)(_keras)?"
-    r"|(inception_v2)()())"
+    r"ssd_((mobilenet_v[12](_fpn)?|resnet(50|101|152)_v1_fpn)(_keras)?|inception_v2)"
 )
+_BACKBONE = re.compile(r"mobilenet_v\d|resnet\d+|inception_v2")
 _TAPPED = {"mobilenet_v1": "c4", "mobilenet_v2": "c4_expanded", "inception_v2": "c4_early"}
 _USUAL_WIDTHS = (32, *V1_BLOCKS.values()), (32, *V2_BLOCKS.values(), 1280)
 _EXTRA_WIDTHS = (512, 256, 256, 128)
@@ -53,7 +53,7 @@ def _read_backbone(
             field = "min_depth" if extractor.depth_multiplier == 1 else "depth_multiplier"
             raise extractor.refuse(field, "A ResNet has its full width.")
         backbone = dict(layout="tensorflow", **layers.MEANLESS)
-        drawn = dict(name="variance_scaling", scale=1.0 if keras else 2.0)
+        drawn = layers.resnet_initializer(keras)
         norm, penalty = layers.RESNET_NORM, 2e-4 if keras else 1e-4
     elif name == "inception_v2":
         backbone = dict(width=extractor.depth_multiplier, min_channels=extractor.min_depth)
@@ -89,9 +89,11 @@ def _read_pyramid(config: ConfigDict, extractor: Fields, keras: bool, separable:
     if not 5 <= fpn.max_level <= 12:
         raise fpn.refuse("max_level", "Give 5 to 12.")
     config.model.features = tuple(f"c{level}" for level in range(fpn.min_level, 6))
-    blocks = ["smooth"] * (fpn.min_level < 5) + ["extra"] * (fpn.max_level > 5)
-    for block in blocks if keras and separable else ():  # Keras leaves out the pointwise halves.
-        layers.add_rule(config, f"neck/{block}*/conv/kernel", layers.GLOROT)
+    if keras and separable:  # Keras leaves out the pointwise halves.
+        if fpn.min_level < 5:
+            layers.add_rule(config, "neck/smooth*/conv/kernel", layers.GLOROT)
+        if fpn.max_level > 5:
+            layers.add_rule(config, "neck/extra*/conv/kernel", layers.GLOROT)
     channels = _scaled(extractor, fpn.additional_layer_depth)
     if keras and config.model.backbone.name.startswith("resnet"):
         fpn.ignore("in TF2 a ResNet's pyramid always has 256 channels", "additional_layer_depth")
@@ -111,7 +113,8 @@ def _read_extra_layers(
     usual = _EXTRA_WIDTHS[: extractor.num_layers - 2]
     if usual and keras and separable:  # Keras leaves out the depthwise kernels.
         layers.add_rule(config, "neck/depthwise*kernel", layers.GLOROT)
-    layers.adopt(config, extractor.conv_hyperparams, *["neck/*kernel"] * bool(usual))
+    patterns = ["neck/*kernel"] if usual else []  # A pattern must match something.
+    layers.adopt(config, extractor.conv_hyperparams, *patterns)
     return dict(
         name="extra_layers",
         widths=tuple(_scaled(extractor, width) for width in usual),
@@ -121,14 +124,14 @@ def _read_extra_layers(
 
 def read_extractor(config: ConfigDict, extractor: Fields, frozen: bool) -> None:
     """`frozen` is `freeze_batchnorm`."""
-    if not (found := _TYPE.fullmatch(extractor.type)):
+    if not _TYPE.fullmatch(kind := extractor.type):
         raise extractor.refuse(
             "type",
             "An SSD takes ssd_mobilenet_v1, ssd_mobilenet_v2, either with _fpn, "
             "ssd_resnet50_v1_fpn (or 101, 152), all of them with _keras, and ssd_inception_v2.",
         )
-    name, has_fpn, keras = (found[i] or found[i + 3] or found[i + 6] for i in (1, 2, 3))
-    model, hyperparams, keras = config.model, extractor.conv_hyperparams, bool(keras)
+    [name], has_fpn, keras = _BACKBONE.findall(kind), "_fpn" in kind, kind.endswith("_keras")
+    model, hyperparams = config.model, extractor.conv_hyperparams
     config.init.system = "tf2" if keras else "tf1"
     norm, separable = layers.norm_style(hyperparams, frozen), False
     model.style, model.backbone_style = dict(padding="same", norm_stores_unbiased=True, **norm), {}
@@ -141,7 +144,7 @@ def read_extractor(config: ConfigDict, extractor: Fields, frozen: bool) -> None:
         if extractor.use_explicit_padding:
             model.style.padding = "symmetric"
             model.backbone_style = dict(padding="same") if name == "inception_v2" else {}
-    _read_backbone(config, extractor, name, keras, bool(has_fpn), frozen)
+    _read_backbone(config, extractor, name, keras, has_fpn, frozen)
     neck = (_read_pyramid if has_fpn else _read_extra_layers)(config, extractor, keras, separable)
     activation = layers.activation(hyperparams)
     model.neck = neck | dict(separable=separable, norm=bool(norm), activation=activation)

@@ -30,11 +30,9 @@ def _read_extractor(config: ConfigDict, extractor: Fields) -> None:
     if found[1]:
         # On the crops, Keras's last stage keeps its stride, and slim's drops it.
         strides, dilations = (2, stride // 8, 2 if keras else 1), (1, 16 // stride, 1)
-        model.backbone = (
-            dict(name=found[1], layout="tensorflow", strides=strides, dilations=dilations)
-            | layers.MEANLESS
-        )
-        norm, drawn = layers.RESNET_NORM, dict(name="variance_scaling", scale=1.0 if keras else 2.0)
+        model.backbone = dict(name=found[1], layout="tensorflow", **layers.MEANLESS)
+        model.backbone.update(strides=strides, dilations=dilations)
+        norm, drawn = layers.RESNET_NORM, layers.resnet_initializer(keras)
     else:
         extractor.ignore("TensorFlow's Inception V2 does not use it", "first_stage_features_stride")
         model.backbone = dict(name="inception_v2", **layers.CENTRED)

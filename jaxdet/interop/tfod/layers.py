@@ -23,6 +23,10 @@ _RESAMPLE = {
 }
 
 
+def resnet_initializer(keras: bool) -> Section:
+    return dict(name="variance_scaling", scale=1.0 if keras else 2.0)
+
+
 def add_rule(config: ConfigDict, pattern: str, initializer: Section, **penalty: float) -> None:
     """Of the rules that match a kernel, the one added first counts."""
     config.init.rules += (initializer | dict(of=pattern),)

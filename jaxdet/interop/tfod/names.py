@@ -115,12 +115,10 @@ def _ssd_head(block: str, keras: bool) -> Layer:
 def _rcnn_head(model: ConfigDict, part: str, block: str, keras: bool) -> str:
     if (part, block) == ("rpn", "conv"):
         return "RPNConv" if keras else "Conv"
+    if part == "rpn" and keras:
+        return _predictor(block, "0", keras)
     if part == "rpn":
-        return (
-            _predictor(block, "0", True)
-            if keras
-            else f"FirstStageBoxPredictor/{_PREDICTORS[block]}"
-        )
+        return f"FirstStageBoxPredictor/{_PREDICTORS[block]}"
     if part == "head":
         name = _PREDICTORS[block]
         return f"{name}_dense" if keras else f"SecondStageBoxPredictor/{name}"

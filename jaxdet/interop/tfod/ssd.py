@@ -14,12 +14,11 @@ def _shared_head(config: ConfigDict, head: Fields, keras: bool) -> Section:
     depth, separable = head.num_layers_before_predictor, head.use_depthwise
     switches = "apply_conv_hyperparams_pointwise", "apply_conv_hyperparams_to_heads"
     if keras and separable:
-        plain = ["head/*tower*/kernel"] * (not head.apply_conv_hyperparams_pointwise and depth > 0)
-        plain += ["head/box/*kernel", "head/class/*kernel"] * (
-            not head.apply_conv_hyperparams_to_heads
-        )
-        for pattern in plain:
-            layers.add_rule(config, pattern, layers.GLOROT)
+        if not head.apply_conv_hyperparams_pointwise and depth > 0:
+            layers.add_rule(config, "head/*tower*/kernel", layers.GLOROT)
+        if not head.apply_conv_hyperparams_to_heads:
+            layers.add_rule(config, "head/box/*kernel", layers.GLOROT)
+            layers.add_rule(config, "head/class/*kernel", layers.GLOROT)
     else:
         head.ignore("only the separable layers of Keras heed it", *switches)
     if not keras:
@@ -135,10 +134,8 @@ def _read_loss(model: ConfigDict, ssd: Fields) -> None:
     else:
         model.box_loss = "l2" if kind == "weighted_l2" else dict(name="smooth_l1", beta=0.0)
     model.class_loss = layers.class_loss(loss.classification_loss)
-    model.class_weight, model.negative_weight = (
-        loss.classification_weight,
-        ssd.negative_class_weight,
-    )
+    model.class_weight = loss.classification_weight
+    model.negative_weight = ssd.negative_class_weight
     model.mining = layers.mining(loss, by_ratio=True)
     if ssd.normalize_loc_loss_by_codesize:
         if model.mining.get("by") == "both":
@@ -156,9 +153,11 @@ def read_ssd(config: ConfigDict, ssd: Fields) -> None:
     model, extractor = config.model, ssd.feature_extractor
     read_extractor(config, extractor, ssd.freeze_batchnorm)
     layers.read_resizer(config, ssd.image_resizer, pads_pixels=False)
-    is_fixed = config.data.resize == "stretch" or not config.data.buckets
-    sides = config.data.size if config.data.resize == "stretch" else config.data.size[1:]
-    if any(side % max(extractor.pad_to_multiple, 1) for side in (sides if is_fixed else [32])):
+    if config.data.resize == "stretch":
+        sides = config.data.size
+    else:  # Buckets are multiples of 32. Without them, the canvas is a square of the longer side.
+        sides = (32,) if config.data.buckets else config.data.size[1:]
+    if any(side % max(extractor.pad_to_multiple, 1) for side in sides):
         raise extractor.refuse("pad_to_multiple", "Resize to a multiple of it.")
     _read_head(config, ssd.box_predictor, ssd.freeze_batchnorm)
     model.anchors = _anchors(config, ssd.anchor_generator)

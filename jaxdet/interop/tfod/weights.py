@@ -89,14 +89,7 @@ def mapped(
     stored: Mapping[str, np.ndarray], keras: bool, config: ConfigDict, origin: str, whole: bool
 ) -> Weights:
     """With `whole`, the checkpoint is to be this very model, and not just a start for it."""
-    system, ours = "tf2" if keras else "tf1", config.init.system
-    if not ours or (whole and ours != system):
-        kind = (
-            "a feature extractor " + ("that ends" if keras else "that does not end") + " in _keras"
-        )
-        raise UserError(f"{origin} is {system.upper()}'s. It needs a pipeline.config with {kind}.")
-    if ours != system:
-        log.warning("%s is %s's, whose networks differ a little.", origin, system.upper())
+    _check_version(keras, config, origin, whole)
     detector = detectors.build(config, config.init.classes)
     paths = traverse_util.flatten_dict(abstract_variables(config, detector))
     collections = {path[1:]: path[0] for path in paths if not is_range(path)}
@@ -109,13 +102,13 @@ def mapped(
     if averages and not any(name.endswith(AVERAGE) for name in stored):
         log.warning("%s holds no moving averages, so its variables are used as they are.", origin)
     for path, name in wanted.items():
-        sources[key := "/".join((collections[path], *path))] = own = found.get(name, name)
+        key = "/".join((collections[path], *path))
+        sources[key] = own = found.get(name, name)
         if name in found:
-            own += AVERAGE if averages and own + AVERAGE in stored else ""
-            arrays[key] = _converted(path, name, stored[own])
-    _check_leftovers(
-        stored, sources, arrays, origin, whole and not config.model.get("proposals_only")
-    )
+            is_averaged = averages and own + AVERAGE in stored
+            arrays[key] = _converted(path, name, stored[own + AVERAGE if is_averaged else own])
+    needs_all = whole and not config.model.get("proposals_only")
+    _check_leftovers(stored, {sources[key] for key in arrays}, origin, needs_all)
     count = _class_count(config.model, arrays)
     if whole and count and count != config.init.classes:
         raise UserError(
@@ -125,15 +118,19 @@ def mapped(
     return Weights(origin, traverse_util.unflatten_dict(arrays, sep="/"), names, _ADVICE, sources)
 
 
-def _check_leftovers(
-    stored: Collection[str],
-    sources: Mapping[str, str],
-    taken: Collection[str],
-    origin: str,
-    whole: bool,
-) -> None:
+def _check_version(keras: bool, config: ConfigDict, origin: str, whole: bool) -> None:
+    theirs, ours = "tf2" if keras else "tf1", config.init.system
+    if not ours or (whole and ours != theirs):
+        raise UserError(
+            f"{origin} is {theirs.upper()}'s. It needs a pipeline.config with a feature extractor "
+            f"that {'ends' if keras else 'does not end'} in _keras."
+        )
+    if ours != theirs:
+        log.warning("%s is %s's, whose networks differ a little.", origin, theirs.upper())
+
+
+def _check_leftovers(stored: Collection[str], used: set[str], origin: str, whole: bool) -> None:
     """Every array of ResNet-50 is in ResNet-101 too; only the leftovers tell them apart."""
-    used = {sources[key] for key in taken}
     left = [n for n in stored if n not in used and _KERNEL.fullmatch(n) and not _UNUSED.search(n)]
     if not whole:
         left = [name for name in left if re.search(r"block3/unit_|conv4_block", name)]
