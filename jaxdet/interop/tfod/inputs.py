@@ -91,10 +91,6 @@ def read_names(config: ConfigDict, root: Fields, paths: Paths, overrides: Overri
 def read_records(config: ConfigDict, root: Fields, paths: Paths, overrides: Overrides) -> None:
     trained, scored = root.train_input_reader, root.eval_input_reader
     trained.ignore("the split is called train", "name")
-    if trained.num_epochs and config.train.steps:
-        raise trained.error("num_epochs", "and train_config.num_steps both end the run. Keep one.")
-    if trained.num_epochs:
-        config.train.update(epochs=trained.num_epochs, min_steps=1)
     for reader in scored:
         reader.ignore("scoring takes each image once", "num_epochs")
         config.eval.stride = max(scored[0].sample_1_of_n_examples, 1)

@@ -73,6 +73,8 @@ class Project(NamedTuple):
 
 
 def _for_training(config: ConfigDict, root: Fields, paths: Paths, overrides: Overrides) -> None:
+    training.read_bias_multiplier(config, root.train_config)
+    training.read_epochs(config, root.train_input_reader)
     config.data.augment = augmentations(root.train_config.data_augmentation_options)
     training.read_metrics(config, root.eval_config)
     fine_tuning.read_start(config, root.train_config, paths, overrides)

@@ -85,15 +85,25 @@ def read_training(config: ConfigDict, train: Fields) -> None:
     if train.has("optimizer"):  # A file for inference alone may have none.
         _read_optimizer(config, train.optimizer)
     config.optimizer.clip_norm = max(train.gradient_clipping_by_norm, 0)
-    if factor := train.bias_grad_multiplier:
-        if config.optimizer.name != "sgd":
-            raise train.refuse("bias_grad_multiplier", "It is for the momentum optimiser.")
-        config.optimizer.multipliers = (("*norm*/bias", 1.0), ("*bias", factor))
     for kind in ("l1", "l2"):
         rules = list(config.train[kind]) if train.add_regularization_loss else []
         while rules and not rules[-1][1]:
             rules.pop()
         config.train[kind] = tuple(rules)
+
+
+def read_bias_multiplier(config: ConfigDict, train: Fields) -> None:
+    if factor := train.bias_grad_multiplier:
+        if config.optimizer.name != "sgd":
+            raise train.refuse("bias_grad_multiplier", "It is for the momentum optimiser.")
+        config.optimizer.multipliers = (("*norm*/bias", 1.0), ("*bias", factor))
+
+
+def read_epochs(config: ConfigDict, reader: Fields) -> None:
+    if reader.num_epochs and config.train.steps:
+        raise reader.error("num_epochs", "and train_config.num_steps both end the run. Keep one.")
+    if reader.num_epochs:
+        config.train.update(epochs=reader.num_epochs, min_steps=1)
 
 
 def read_metrics(config: ConfigDict, section: Fields) -> None:

@@ -85,6 +85,7 @@ def test_another_models_checkpoint_is_refused(change, message, tmp_path):
 
 def test_what_only_training_needs_does_not_stop_a_prediction(tmp_path):
     more = """train_config { data_augmentation_options { autoaugment_image {} } }
+    train_config { num_steps: 9 bias_grad_multiplier: 2 } train_input_reader { num_epochs: 1 }
     eval_config { metrics_set: "oid_V2_detection_metrics" }"""
     model = jaxdet.load(config_file("tf1_saved", tmp_path, more), weights=FILES[0])
     assert model.protocols == ("coco",)
