@@ -14,6 +14,7 @@ from jaxdet.checking.anchors import Fit, Report
 from jaxdet.checking.layers import Clusters
 from jaxdet.cli.tables import plain_console, print_table
 from jaxdet.data.audit import TINY
+from jaxdet.data.dataset import Dataset
 from jaxdet.data.tiles import tile_size
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.interop.tfod.project import Project
@@ -23,7 +24,8 @@ from jaxdet.nets.darknet import shape_text
 def print_account(project: Project) -> None:
     console, by_reason = plain_console(), collections.defaultdict(list)
     for entry in project.account:
-        by_reason[entry.reason].append(f"{entry.field}{': ' * bool(entry.value)}{entry.value}")
+        line = f"{entry.field}: {entry.value}" if entry.value else entry.field
+        by_reason[entry.reason].append(line)
     applied = by_reason.pop("", [])
     console.print(f"{project.path}\n\nApplied: {len(applied)}", style="bold")
     console.out("\n".join(f"  {line}" for line in applied))
@@ -47,42 +49,36 @@ def print_network(config: ConfigDict, parameters: int) -> None:
 def print_data(audit: DataAudit) -> None:
     console, datasets = plain_console(), audit.datasets
     console.print(f"Dataset: {audit.splits.source.about}", style="bold")
-    rows = []
-    for name, dataset in datasets.items():
-        counts, (height, width) = dataset.box_counts(), np.median(dataset.sizes, 0)
-        numbers = (
-            len(dataset),
-            counts.sum(),
-            dataset.ignored.sum(),
-            (counts == 0).sum(),
-            counts.max(),
-        )
-        rows.append([name, *(f"{number:,}" for number in numbers), f"{width:.0f}x{height:.0f}"])
-    headings = (
-        "Split",
-        "Images",
-        "Boxes",
-        "Of them\nignored",
-        "Empty\nimages",
-        "Most in\nan image",
-        "Median\nsize",
-    )
-    print_table(console, headings, rows)
+    rows = [{"Split": name} | _figures_of(dataset) for name, dataset in datasets.items()]
+    print_table([*rows[0]], ([*row.values()] for row in rows))
 
-    counted, names = {n: d.class_counts() for n, d in datasets.items()}, audit.splits.class_names
-    rows = [
-        [name, *(f"{images[label]:,} / {boxes[label]:,}" for images, boxes in counted.values())]
-        for label, name in enumerate(names)
-    ]
-    print_table(console, ["Class: images / boxes", *datasets], rows)
+    counted = [dataset.class_counts() for dataset in datasets.values()]
+    by_class = (
+        [name, *(f"{images[label]:,} / {boxes[label]:,}" for images, boxes in counted)]
+        for label, name in enumerate(audit.splits.class_names)
+    )
+    print_table(["Class: images / boxes", *datasets], by_class)
 
     for where, oddities in audit.oddities.items():
         for kind, files in oddities.items():
             console.print(f"\n{where}: {kind}: {len(files)}", style="bold")
             tally = collections.Counter(files).items()
-            console.out("\n".join(f"  {file}" + f" ({n})" * (n > 1) for file, n in tally))
+            console.out("\n".join(f"  {file} ({n})" if n > 1 else f"  {file}" for file, n in tally))
     if not any(audit.oddities.values()):
         console.print("\nNo oddities, and no image in two splits.")
+
+
+def _figures_of(dataset: Dataset) -> dict[str, str]:
+    """By their headings."""
+    counts, (height, width) = dataset.box_counts(), np.median(dataset.sizes, 0)
+    return {
+        "Images": f"{len(dataset):,}",
+        "Boxes": f"{counts.sum():,}",
+        "Of them\nignored": f"{dataset.ignored.sum():,}",
+        "Empty\nimages": f"{(counts == 0).sum():,}",
+        "Most in\nan image": f"{counts.max():,}",
+        "Median\nsize": f"{width:.0f}x{height:.0f}",
+    }
 
 
 def print_setup(audit: ConfigAudit) -> None:
@@ -98,7 +94,7 @@ def print_setup(audit: ConfigAudit) -> None:
         [name, *(f"{value:.1f}" for value in np.quantile(values, [0, 0.05, 0.5, 0.95, 1]))]
         for name, values in zip(("Width", "Height"), sides.T, strict=True)
     ]
-    print_table(console, ["Box sizes after resizing", "Least", "5%", "Median", "95%", "Most"], rows)
+    print_table(["Box sizes after resizing", "Least", "5%", "Median", "95%", "Most"], rows)
     console.print(f"\nBoxes under {TINY} pixels across: {(sides.min(1) < TINY).mean():.1%}")
     for remark in audit.remarks:
         console.print(remark)
@@ -114,23 +110,23 @@ def print_layers(config: ConfigDict, layers: list[Described]) -> None:
     """Sizes are width, height and channels, as in Darknet's own table."""
     rows, sizes = [], [sum(map(math.prod, layer.arrays.values())) for layer in layers]
     for index, (section, layer) in enumerate(zip(config.model.layers, layers, strict=True)):
-        size, stride = section.get("size") or section.get("stride"), section.get("stride")
-        window = f"{size}x{size}/{stride}" if "size" in section else ""
+        window = ""
+        if "size" in section:
+            size = section["size"] or section.get("stride")
+            window = f"{size}x{size}/{section.get('stride')}"
         sources = section.get("layers") or ([section["source"]] if "source" in section else [])
-        window += ",".join(str(source + index * (source < 0)) for source in sources)
+        window += ",".join(str(index + source if source < 0 else source) for source in sources)
         weights = (f"{sizes[index]:,}", f"{layer.flops / 1e6:,.1f}") if layer.arrays else ("", "")
         rows.append([f"{index:3} {section['name']}", window, shape_text(layer.output), *weights])
-    console = plain_console()
-    print_table(console, ["Layer", "Window, or from", "Output", "Weights", "MFLOPs"], rows)
+    print_table(["Layer", "Window, or from", "Output", "Weights", "MFLOPs"], rows)
     flops = sum(layer.flops for layer in layers) / 1e9
-    console.print(f"\nOn {shape_text(layers[0].input)}: {sum(sizes):,} weights, {flops:.3f} GFLOPs")
+    print(f"\nOn {shape_text(layers[0].input)}: {sum(sizes):,} weights, {flops:.3f} GFLOPs")
 
 
 def _print_clusters(clusters: Clusters) -> None:
-    console = plain_console()
     rows = ([n, f"{(x < 0.5).mean():.1%}", f"{x.mean():.2f}"] for n, x in clusters.ious.items())
-    print_table(console, ["Anchors", "Boxes with no shape\nat IoU 0.5", "Mean\nbest IoU"], rows)
-    console.print(f"\nFor k-means: {_flags(clusters.overrides)}")
+    print_table(["Anchors", "Boxes with no shape\nat IoU 0.5", "Mean\nbest IoU"], rows)
+    print(f"\nFor k-means: {_flags(clusters.overrides)}")
 
 
 def _flags(overrides: Mapping[str, Any], section: str = "") -> str:
@@ -150,7 +146,7 @@ def _print_anchors(report: Report) -> None:
         f"Boxes with no anchor\nat IoU {report.threshold:g}",
         "Mean\nbest IoU",
     )
-    print_table(console, headings, [row(*pair) for pair in {"now": report.now, **better}.items()])
+    print_table(headings, [row(*pair) for pair in {"now": report.now, **better}.items()])
     console.print(f"\nBoxes that the matcher leaves with no anchor at all: {report.unmatched:.1%}")
     for name, fit in better.items():
         console.print(f"For {name}: {_flags(fit.changes, 'model.anchors.')}")

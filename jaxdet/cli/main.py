@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib
 import io
 import logging
 import signal
@@ -12,8 +13,8 @@ from jaxdet.cli.flags import SHORTHANDS, parsers
 from jaxdet.errors import Interrupted, UserError, suggest
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser, commands = parsers()
+def _overrides_apart(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The values of `--config.a.b` by their fields, and the other words."""
     overrides, rest, words = {}, [], list(argv)
     while words:
         word = words.pop(0)
@@ -24,12 +25,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if not equals:  # `--config.a.b 3`, or a bare `--config.a.b` for True.
             value = words.pop(0) if words and not words[0].startswith("--") else "True"
         overrides[field] = value
-    if not argv:
-        rest = ["--help"]
-    elif not rest or rest[0].startswith("-"):
-        rest = rest if rest in (["-h"], ["--help"], ["--version"]) else ["train", *rest]
-    elif rest[0] not in commands:
-        raise UserError(f"There is no command '{rest[0]}'. {suggest(rest[0], commands)}")
+    return overrides, rest
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, commands = parsers()
+    overrides, rest = _overrides_apart(argv or ["--help"])
+    if rest and not rest[0].startswith("-"):
+        if rest[0] not in commands:
+            raise UserError(f"There is no command '{rest[0]}'. {suggest(rest[0], commands)}")
+    elif rest not in (["-h"], ["--help"], ["--version"]):
+        rest.insert(0, "train")
     flags = parser.parse_args(rest)
     if getattr(flags, "workdir", None) == "":
         raise UserError("--workdir is empty. Give the run's folder.")
@@ -70,20 +76,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         flags = parse(sys.argv[1:] if argv is None else argv)
         from jaxdet import cluster  # After parsing, so that --help answers at once.
-        from jaxdet.cli import commands, together
+        from jaxdet.cli import together
+
+        command = importlib.import_module(f"jaxdet.cli.commands.{flags.command}")
     except (UserError, KeyboardInterrupt) as error:
-        return _status_of(error)
+        return _reported(error)
 
     try:
         with together.joined(flags):
-            commands.COMMANDS[flags.command](flags)
+            command.run(flags)
     except (UserError, OSError, KeyboardInterrupt) as error:
-        return cluster.leave(_status_of(error))
+        return cluster.leave(_reported(error))
     return 0
 
 
-def _status_of(error: BaseException) -> int:
-    """Prints it too."""
+def _reported(error: BaseException) -> int:
+    """Print it, and give the exit status."""
     if isinstance(error, KeyboardInterrupt):
         print("Interrupted.", file=sys.stderr)
         return 128 + (error.number if isinstance(error, Interrupted) else signal.SIGINT)

@@ -23,12 +23,8 @@ def plain_console() -> rich.console.Console:
     )
 
 
-def print_table(
-    console: rich.console.Console,
-    headings: Sequence[str],
-    rows: Iterable[Sequence[str]],
-    title: str = "",
-) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], title: str = "") -> None:
+    console = plain_console()
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
     for place, heading in enumerate(headings):
         grid.add_column(heading, justify="right" if place else "left", overflow="fold")
@@ -47,9 +43,11 @@ def print_model_scores(
     settings, tile = model.config.eval, Tiling.of(model.config).size
     per = f"tile of {tile[1]}x{tile[0]} pixels" if tile else "image"
     notes = [f"NMS keeps at most {model.max_detections(objects)} detections per {per}"]
-    views = ["the image and its mirror"] * settings.flip
-    views += [f"sizes times {', '.join(f'{x:g}' for x in settings.scales)}"] * bool(settings.scales)
-    notes += [f"Detections are averaged over {', at '.join(views)}"] * bool(views)
+    views = ["the image and its mirror"] if settings.flip else []
+    if settings.scales:
+        views.append(f"sizes times {', '.join(f'{x:g}' for x in settings.scales)}")
+    if views:
+        notes.append(f"Detections are averaged over {', at '.join(views)}")
     print_scores(scores, model.config, model.class_names, title, notes)
 
 
@@ -69,27 +67,30 @@ def print_scores(
             [label, *(f"{scores[key]:.3f}" if key in scores else "-" for key in keys)]
             for label, keys in rows
         )
-        print_table(console, ["", *headings], cells)
+        print_table(["", *headings], cells)
 
     console.print(title, style="bold")
-    columns = []
+    columns = []  # Those of the table of classes.
     for name in protocols:
         protocol = evaluation.protocol(name, settings.voc_iou, limit)
         console.print(protocol.description)
-        columns += {"coco": ["AP", "AP50"], "proposals": []}.get(name, [protocol.headline])
+        if name != "proposals":
+            columns += ["AP", "AP50"] if name == "coco" else [protocol.headline]
     for note in notes:
         console.print(note)
-    kinds = {"": ""} if "coco" in protocols else {}  # The prefix of keys, by a row's label.
+    prefixes = {"": ""} if "coco" in protocols else {}  # Of COCO's keys, by a row's label.
     if any(key.startswith(masks.PREFIX) for key in scores):
-        kinds["mask "] = masks.PREFIX
+        prefixes["mask "] = masks.PREFIX
         columns += ["mask/AP", "mask/AP50"]
-    if kinds:
+    if prefixes:
         for label, keys in zip(("precision", "recall   "), coco.figures(limit), strict=True):
-            table(keys, [(kind + label, [p + key for key in keys]) for kind, p in kinds.items()])
+            rows = [(kind + label, [p + key for key in keys]) for kind, p in prefixes.items()]
+            table(keys, rows)
     if "proposals" in protocols:
         counts = [str(count) for count in coco.PROPOSAL_COUNTS]
-        rows = {"AR": "AR", "R50": "R50@"}.items()
-        table(counts, [(row, [f"proposals/{key}{n}" for n in counts]) for row, key in rows])
+        average = [f"proposals/AR{count}" for count in counts]
+        at_half = [f"proposals/R50@{count}" for count in counts]
+        table(counts, [("AR", average), ("R50", at_half)])
     if columns:
         per_class = [(name, [f"{column}/{name}" for column in columns]) for name in class_names]
         table(columns, [*per_class, ("(all)", columns)])

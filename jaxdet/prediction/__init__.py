@@ -12,9 +12,8 @@ from jaxdet.data import canvases, tiles
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.outputs import Output
-from jaxdet.prediction import inputs, results, video
+from jaxdet.prediction import inputs, results
 from jaxdet.progress import Progress
-from jaxdet.viz.drawing import draw, encode
 
 log = logging.getLogger(__name__)
 
@@ -40,35 +39,29 @@ def predict_files(
     """One batch is in memory at a time. An unreadable file is reported, and the rest go on."""
     output, config = Output(folder), model.config
     files = inputs.find(source, output.written)
-    names = inputs.Names(files if drawn else ())
-    copies = {name: video.copy_name(name, names) for name in files} if drawn else {}
-    writers = results.writers(formats, model, files, names, output)
-    output.check([*copies.values(), *(n for w in writers for n in w.files)], [*files.values()])
+    writers = results.writers(formats, drawn, model, files, output)
+    output.check([name for writer in writers for name in writer.files], [*files.values()])
 
     is_tiled, reader = bool(tiles.Tiling.of(config).size), inputs.Reader(files, config)
+    batch_size = 1 if is_tiled else config.eval.batch_size  # Tiles fill batches of their own.
     images = frames = detections = largest = 0
     with contextlib.ExitStack() as stack:
         for writer in writers:  # An interrupted run keeps what it found.
             stack.callback(writer.close)
-        recorder = stack.enter_context(contextlib.closing(video.Recorder(output)))
         progress = stack.enter_context(Progress(0, reader.expected, unit="image"))
-        stream, said = stack.enter_context(contextlib.closing(iter(reader))), time.monotonic()
-        # A large image fills batches with its own tiles.
-        while batch := [*itertools.islice(stream, 1 if is_tiled else config.eval.batch_size)]:
+        stream = stack.enter_context(contextlib.closing(iter(reader)))
+        next_line = time.monotonic() + _LINE_EVERY
+        while batch := [*itertools.islice(stream, batch_size)]:
             each = model.predict([item.pixels for item in batch], threshold)
             for item, found in zip(batch, each, strict=True):
                 for writer in writers:
                     writer.add(item, found)
-                if drawn:
-                    picture, name = draw(item.pixels, found, model.class_names), copies[item.name]
-                    if item.frame is None:
-                        output.write(name, encode(picture, Path(name).suffix))
-                    else:
-                        recorder.add(name, picture, item.rate)
-                images, frames = images + (item.frame is None), frames + (item.frame is not None)
-                detections, largest = detections + len(found.labels), max(largest, *item.size)
-            is_due = time.monotonic() - said > _LINE_EVERY
-            said = time.monotonic() if is_due else said
+                images += item.frame is None
+                frames += item.frame is not None
+                detections += len(found.labels)
+                largest = max(largest, *item.size)
+            if is_due := time.monotonic() > next_line:
+                next_line = time.monotonic() + _LINE_EVERY
             progress.update(images + frames + reader.unreadable, line=is_due)
     if not images + frames:
         raise UserError(f"--input: no image or video at {source} could be read.")

@@ -1,8 +1,7 @@
-"""The files to predict on, as one stream of images and frames; and names for the results."""
+"""The files to predict on, as one stream of images and frames."""
 
-import itertools
 import logging
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Container, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -52,7 +51,7 @@ class Reader:
     def __init__(self, files: Mapping[str, Path], config: ConfigDict) -> None:
         self._files, self._megapixels = files, config.data.max_megapixels
         self.expected = sum(1 if is_image(n) else video.length(path) for n, path in files.items())
-        self.unreadable = 0
+        self.unreadable = 0  # Files, so far.
 
     def _items(self) -> Iterator[Item | UserError]:
         for name, path in self._files.items():
@@ -75,19 +74,3 @@ class Reader:
                 else:
                     log.warning("%s", item)
                     self.unreadable += 1
-
-
-class Names:
-    """Paths in the output folder, of which no two are alike, even where case is ignored."""
-
-    def __init__(self, taken: Iterable[str]) -> None:
-        self._taken = {str(p).casefold() for name in taken for p in (name, *Path(name).parents)}
-
-    def is_free(self, name: str) -> bool:
-        return name.casefold() not in self._taken
-
-    def new(self, stem: str, suffix: str) -> str:
-        tries = (stem + (f"_{count}" if count > 1 else "") + suffix for count in itertools.count(1))
-        name = next(filter(self.is_free, tries))
-        self._taken.add(name.casefold())
-        return name

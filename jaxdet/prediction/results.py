@@ -12,9 +12,12 @@ from jaxdet.data.files import is_image
 from jaxdet.data.writers import coco, yolo
 from jaxdet.inference import Model
 from jaxdet.outputs import Output
-from jaxdet.prediction.inputs import Item, Names
+from jaxdet.prediction import video
+from jaxdet.prediction.inputs import Item
+from jaxdet.prediction.names import Names
 from jaxdet.runtime import scratch_file
 from jaxdet.structs import Instances
+from jaxdet.viz.drawing import draw, encode
 
 RESULTS, COCO = "detections.json", "coco.json"
 FORMATS = ("json", "coco", "yolo")
@@ -37,18 +40,21 @@ class _Rows:
 
     def rows(self, item: Item, found: Instances, masks: list | None) -> Iterable[dict[str, Any]]:
         for i, label in enumerate(found.labels):
-            yield (
-                {"file": item.name, **_frame(item), "class": self._model.class_names[label]}
-                | {"score": round(found.scores[i].item(), 4)}
-                | {"box": found.boxes[i].astype(float).round(2).tolist()}
-                | ({"mask": masks[i]} if masks else {})
-            )
+            yield {
+                "file": item.name,
+                **_frame(item),
+                "class": self._model.class_names[label],
+                "score": round(found.scores[i].item(), 4),
+                "box": found.boxes[i].astype(float).round(2).tolist(),
+                **({"mask": masks[i]} if masks else {}),
+            }
 
     def add(self, item: Item, found: Instances) -> None:
         self._seen += 1
         masks = None if found.masks is None else self._model.rles(found, item.size)
         for row in self.rows(item, found, masks):
-            self._lines.write(b",\n" * bool(self._lines.tell()) + b"  " + json.dumps(row).encode())
+            opening = b",\n  " if self._lines.tell() else b"  "
+            self._lines.write(opening + json.dumps(row).encode())
 
     def close(self) -> None:
         if self._seen:
@@ -89,7 +95,7 @@ class _Yolo:
         self._class_names, self._output = model.class_names, output
         self.files, self._places, self._seen = [names.new("labels/classes", ".txt")], {}, False
         for name in inputs:
-            stem, suffix = f"labels/{name.rpartition('.')[0]}", ".txt" * is_image(name)
+            stem, suffix = f"labels/{name.rpartition('.')[0]}", ".txt" if is_image(name) else ""
             is_free = names.is_free(stem + suffix)
             self._places[name] = names.new(stem if is_free else f"labels/{name}", suffix)
         self.files += [place for name, place in self._places.items() if is_image(name)]
@@ -97,7 +103,8 @@ class _Yolo:
     def add(self, item: Item, found: Instances) -> None:
         name, self._seen = self._places[item.name], True
         if item.frame is not None:
-            self._output.check([name := f"{name}/{item.frame:06}.txt"], [])
+            name = f"{name}/{item.frame:06}.txt"
+            self._output.check([name], [])
         corners = found.boxes.astype(float) / np.tile(item.size[::-1], 2)
         self._output.write(
             name, yolo.label_text(found.labels, corners, digits=6).encode(), editable=True
@@ -109,11 +116,33 @@ class _Yolo:
             self._output.write(self.files[0], text.encode(), editable=True)
 
 
+class _Drawn:
+    """A copy of each image and video, with the detections on it."""
+
+    def __init__(self, model: Model, inputs: Collection[str], names: Names, output: Output) -> None:
+        self._class_names, self._output = model.class_names, output
+        self._places = {name: video.copy_name(name, names) for name in inputs}
+        self.files, self._recorder = [*self._places.values()], video.Recorder(output)
+
+    def add(self, item: Item, found: Instances) -> None:
+        picture, name = draw(item.pixels, found, self._class_names), self._places[item.name]
+        if item.frame is None:
+            self._output.write(name, encode(picture, PurePosixPath(name).suffix))
+        else:
+            self._recorder.add(name, picture, item.rate)
+
+    def close(self) -> None:
+        self._recorder.close()
+
+
 def writers(
-    formats: Collection[str], model: Model, inputs: Collection[str], names: Names, output: Output
+    formats: Collection[str], drawn: bool, model: Model, inputs: Collection[str], output: Output
 ) -> list[Writer]:
     """`detections.json` is always written."""
+    names = Names(inputs if drawn else ())  # A drawn copy has the first claim to its own name.
     chosen: list[Writer] = [_Rows(RESULTS, model, output)]
+    if drawn:
+        chosen.append(_Drawn(model, inputs, names, output))
     if "coco" in formats:
         chosen.append(_Coco(model, inputs, output))
     if "yolo" in formats:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 import numpy as np
@@ -16,9 +16,7 @@ from jaxdet.data.files import ImageFile
 from jaxdet.data.images import UnreadableImageError
 from jaxdet.errors import UserError
 from jaxdet.outputs import Output
-
-if TYPE_CHECKING:
-    from jaxdet.prediction.inputs import Names
+from jaxdet.prediction.names import Names
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +29,11 @@ def is_video(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def copy_name(name: str, names: "Names") -> str:
+def copy_name(name: str, names: Names) -> str:
     """That of a file's drawn copy: its own, unless that kind of video cannot be written."""
-    return (
-        names.new(name, ".mp4") if is_video(name) and not name.lower().endswith(_WRITTEN) else name
-    )
+    if is_video(name) and not name.lower().endswith(_WRITTEN):
+        return names.new(name, ".mp4")
+    return name
 
 
 def _for_ffmpeg(path: Path) -> Any:
@@ -63,7 +61,8 @@ def frames(path: Path) -> Iterator[tuple[np.ndarray, int, float]]:
     with _opened(path) as capture:
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
         rate, stated = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        rate, count, end = rate if 0 < rate < math.inf else 25, 0, 0
+        rate = rate if 0 < rate < math.inf else 25
+        count = end = 0  # The frames that were read, and the number after the last of them.
         # A damaged frame reads as the end does, so only many in a row are taken for that.
         for number in itertools.count():
             if (frame := capture.read()[1]) is not None:

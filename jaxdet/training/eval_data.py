@@ -23,7 +23,7 @@ def to_score(
     """`trained` is the config that it was trained with, if that is known."""
     data, splits = model.config.data, Splits(model.config)
     is_other = not trained or Path(data.path).name != Path(trained.data.path).name
-    split = split or default_split(splits, data, is_other)
+    split = split or _default_split(splits, data, is_other)
     if split == HOLDOUT and not _is_own_holdout(splits, data):
         raise UserError(
             "This run held out no such images: the data, its splits or the seed are not those "
@@ -37,6 +37,13 @@ def to_score(
     elif trained and trained.data.path:  # Another dataset may repeat that one.
         warn_if_trained_on(trained, split, dataset)
     return split, dataset
+
+
+def labels_to_score(config: ConfigDict, split: str | None) -> tuple[str, Dataset]:
+    """For detections that no model of ours makes. The images need not be there."""
+    splits = Splits(config, "labels")
+    split = split or _default_split(splits, config.data, is_other=True)
+    return split, splits.for_scoring(split, splits.split(split).class_names)
 
 
 def warn_if_trained_on(trained: ConfigDict, split: str, dataset: Dataset) -> None:
@@ -57,7 +64,7 @@ def sample_images(model: Model, count: int = 4) -> list[np.ndarray]:
     return [draw_scene(np.random.default_rng(seed)).image for seed in range(count)]
 
 
-def default_split(splits: Splits, data: ConfigDict, is_other: bool) -> str:
+def _default_split(splits: Splits, data: ConfigDict, is_other: bool) -> str:
     """The run's first. Of another dataset, the split that is named or is there to be scored."""
     source, first = splits.source, (*data.eval_splits, "val")[0]
     if is_other and not (first == HOLDOUT and _is_own_holdout(splits, data)):

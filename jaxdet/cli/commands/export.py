@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from jaxdet import api, devices
-from jaxdet.cli.models import load_model
+from jaxdet.cli.inputs import load_model, paths
 from jaxdet.data.converting import check_destination
 from jaxdet.errors import UserError
 from jaxdet.interop.darknet.export import darknet_files
@@ -17,10 +17,9 @@ from jaxdet.training.workdir import Workdir
 log = logging.getLogger(__name__)
 
 
-def export(flags: Namespace) -> None:
-    if flags.format != "darknet" and (
-        flags.cut is not None or flags.fold_norm or flags.clear_counter
-    ):
+def run(flags: Namespace) -> None:
+    has_darknet_flags = flags.cut is not None or flags.fold_norm or flags.clear_counter
+    if has_darknet_flags and flags.format != "darknet":
         raise UserError("--cut, --fold_norm and --clear_counter are for --format=darknet.")
     write = {"darknet": _as_darknet, "workdir": _as_workdir}.get(flags.format, _as_portable)
     for path in write(flags, Path(flags.output).expanduser()):
@@ -28,8 +27,8 @@ def export(flags: Namespace) -> None:
 
 
 def _as_portable(flags: Namespace, path: Path) -> list[Path]:
-    [path, *_] = destinations(flags.format, path)
-    Output(path.parent).check([path.name], [Path(x).expanduser() for x in flags.weights or ()])
+    path = destinations(flags.format, path)[0]
+    Output(path.parent).check([path.name], paths(*flags.weights or ()))
     files, agreement = api.export(load_model(flags), flags.format, path)
     log.info("The export has been run: %s.", agreement)
     return files
@@ -45,9 +44,10 @@ def _as_darknet(flags: Namespace, path: Path) -> list[Path]:
     options = dict(cut=flags.cut or 0, fold_norm=flags.fold_norm, clear_counter=flags.clear_counter)
     files = darknet_files(load_model(flags), stem, **options)
     names = [stem + suffix for suffix in files]
-    names[0] = names[0] if path.suffix == ".cfg" else path.name
-    output, inputs = Output(path.parent), (*(flags.weights or ()), flags.config, flags.names)
-    output.check(names, [Path(given).expanduser() for given in inputs if given])
+    if path.suffix != ".cfg":  # The weights come first, and take the name as it was given.
+        names[0] = path.name
+    output = Output(path.parent)
+    output.check(names, paths(*flags.weights or (), flags.config, flags.names))
     for name, content in zip(names, files.values(), strict=True):
         output.write(name, content)
     return [path.with_name(name) for name in names]
