@@ -13,6 +13,7 @@ from jaxdet.analysis import Analysis
 from jaxdet.api import PathLike
 from jaxdet.config import complete
 from jaxdet.config_files import Overrides
+from jaxdet.data.dataset import Dataset
 from jaxdet.data.formats.tfrecord import shards
 from jaxdet.data.opening import TFDS_PREFIX
 from jaxdet.errors import UserError
@@ -58,7 +59,7 @@ def report(
         fields = run.read_config()
         page |= dict(
             run=run.path.name,
-            curves=curves.of(run),
+            curves=curves.of(run, fields["data"]["eval_splits"]),
             config=json.dumps(fields, indent=2, ensure_ascii=False),
         )
         is_asked = split or overrides or checkpoint != "best" or against
@@ -71,17 +72,25 @@ def report(
             scores, _, found = model.evaluate(dataset)
             analysis = Analysis.of(model.config, dataset, found, threshold)
             page |= dict(model=model, split=split, scores=scores, analysis=analysis)
-            try:
-                if rival := against or second:
-                    alike = None if against else overrides  # Two trials are scored the same way.
-                    other = rivals.analysed(rival, split, dataset, overrides=alike, **trust)
-                    page |= dict(rival=Path(rival).name, difference=analysis.against(other))
-            except UserError as error:
-                if against:
-                    raise
-                log.warning("The two best settings cannot be compared: %s", error)
+            if against:
+                page |= _comparison(analysis, against, split, dataset, **trust)
+            elif second:
+                try:  # Two trials are scored the same way.
+                    page |= _comparison(
+                        analysis, second, split, dataset, overrides=overrides, **trust
+                    )
+                except UserError as error:
+                    log.warning("The two best settings cannot be compared: %s", error)
     replace_file(path := folder.path / "report.html", render(page))
     return path
+
+
+def _comparison(
+    analysis: Analysis, rival: PathLike, split: str, dataset: Dataset, **options: Any
+) -> dict[str, Any]:
+    """Its part of the page. `options` are those of `load`."""
+    other = rivals.analysed(rival, split, dataset, **options)
+    return dict(rival=Path(rival).name, difference=analysis.against(other))
 
 
 def _sweep(folder: SweepFolder) -> tuple[dict[str, Any], Workdir | None, Path | None]:

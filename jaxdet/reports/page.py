@@ -16,9 +16,10 @@ from jaxdet.viz.drawing import encode
 
 def _source(picture: bytes | np.ndarray) -> str:
     """A chart is a PNG file already. A photograph is smaller as a JPEG."""
-    kind, data = (
-        ("png", picture) if isinstance(picture, bytes) else ("jpeg", encode(picture, ".jpg"))
-    )
+    if isinstance(picture, bytes):
+        kind, data = "png", picture
+    else:
+        kind, data = "jpeg", encode(picture, ".jpg")
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
@@ -26,9 +27,11 @@ def in_words(cell: Any, column: str = "") -> str:
     """A table's cell. A threshold is given in full, so that it can be typed."""
     if isinstance(cell, numbers.Integral):
         return f"{cell:,}"
-    if isinstance(cell, numbers.Real):
-        return "-" if pd.isna(cell) else f"{cell:.8g}" if "threshold" in column else f"{cell:z.3f}"
-    return str(cell)
+    if not isinstance(cell, numbers.Real):
+        return str(cell)
+    if pd.isna(cell):
+        return "-"
+    return f"{cell:.8g}" if "threshold" in column else f"{cell:z.3f}"
 
 
 def render(page: Mapping[str, Any]) -> str:

@@ -28,6 +28,7 @@ class Searcher:
     def __init__(self, search: Search, pinned: Overrides) -> None:
         self.search, self._space = search, dict[str, Any]()
         for field, choices in search.space.items():
+            # As in a trial, a path may start with `config.`, and the command line may have set it.
             if isinstance(choices, Range):
                 self._space |= dict.fromkeys(fields_of({field: 0}, pinned), choices)
             else:
@@ -60,11 +61,12 @@ class Searcher:
         params = {}
         for field, choices in self._space.items():
             value = fields[field]
-            if isinstance(choices, Range) and not choices.holds(value):
+            if isinstance(choices, Range) and choices.holds(value):
+                params[field] = value
+            elif not isinstance(choices, Range) and value in choices:
+                params[field] = choices.index(value)
+            else:
                 return None
-            if not isinstance(choices, Range) and value not in choices:
-                return None
-            params[field] = value if isinstance(choices, Range) else choices.index(value)
         return params
 
     def holds(self, trial: Trial) -> bool:

@@ -13,9 +13,11 @@ from jaxdet.config import as_plain
 from jaxdet.errors import UserError
 from jaxdet.sweeps.trials import Trial
 from jaxdet.training import checkpoints, stopping
+from jaxdet.training.journal import read_rows
 from jaxdet.training.workdir import Workdir, replace_file
 
 FORMAT_VERSION = 1
+_ENDED = "ended.json"  # In the folder of a trial that was pruned or diverged.
 
 Status = Literal["finished", "stopped early", "pruned", "diverged", "unfinished"]
 
@@ -122,29 +124,23 @@ class SweepFolder:
 
     def end(self, trial: Trial, status: Literal["pruned", "diverged"], reason: str) -> None:
         text = msgspec.json.encode(_Ending(status, reason)).decode()
-        replace_file(self.path / trial.name / "ended.json", text + "\n")
+        replace_file(self.path / trial.name / _ENDED, text + "\n")
 
     def outcome(self, trial: Trial) -> Outcome:
         """From its files alone. Nothing that they name is imported."""
         run = self.workdir(trial)
         if not run.config.exists():
             return Outcome(trial, "unfinished", {})
-        fields = run.read_config()
-        step = checkpoints.latest_step(run)
-        ended = run.path / "ended.json"
-        history = stopping.history(run, fields, step)
-        # As in Orbax, the latest of equal scores is the best.
-        best = max(reversed(history), key=history.__getitem__, default=None)
-        best = best if fields["eval"]["keep_best"] else max(history, default=None)
-        if stopping.has_ended(run, step):
-            is_early = step < fields["train"]["steps"]
-            return Outcome(
-                trial,
-                "stopped early" if is_early else "finished",
-                history,
-                best,
-                length=fields["train"]["steps"],
-            )
+        fields, step = run.read_config(), checkpoints.latest_step(run)
+        history, steps = stopping.history(read_rows(run), fields, step), fields["train"]["steps"]
+        if fields["eval"]["keep_best"]:  # As among checkpoints, the later of equal ones.
+            best = max(reversed(history), key=history.__getitem__, default=None)
+        else:
+            best = max(history, default=None)
+        if stopping.is_last(step, history, fields):
+            status: Status = "stopped early" if step < steps else "finished"
+            return Outcome(trial, status, history, best, length=steps)
+        ended = run.path / _ENDED
         if not ended.exists():
             return Outcome(trial, "unfinished", history)
         ending = msgspec.json.decode(ended.read_bytes(), type=_Ending)

@@ -78,9 +78,9 @@ def table(folder: SweepFolder, settings: list[Setting]) -> pd.DataFrame:
 
     def figures(outcome: Outcome) -> dict[str, float]:
         run, step = folder.workdir(outcome.trial), outcome.step or 0
-        split, _ = criterion(run.read_config())
-        scores = read_scores(run, step, split)
-        beside = {f"{metric.partition('/')[0]}/{k}": scores[k] for k in _BESIDE if k in scores}
+        split, figure = criterion(run.read_config())
+        scores, prefix = read_scores(run, step, split), metric.removesuffix(figure)
+        beside = {prefix + key: scores[key] for key in _BESIDE if key in scores}
         return {metric: outcome.score} | beside
 
     def row(rank: int, setting: Setting) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Running a sweep: all its trials are checked, and then each is trained by whoever claims it."""
 
-import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -99,7 +98,7 @@ class _Runner:
 
     def _plan(self, trial: Trial) -> Plan:
         config, workdir = trial.config(self._base, self._pinned), self._folder.workdir(trial)
-        with _blaming(trial):
+        with trial.blamed():
             run = api.plan(config, workdir.path)
             if not run.done and self._folder.outcome(trial).status == "diverged":
                 # The verdict is that of its own config.
@@ -115,16 +114,16 @@ class _Runner:
                 "The trials differ in their first protocol or split, so none can be ranked."
             )
         # One that has begun stands for the others, lest the config have changed under them.
-        begun = (trial for trial in every if latest_step(self._folder.workdir(trial)))
-        sound = set[str]()
-        for trial in (*itertools.islice((t for t in begun if t not in own), 1), *own):
+        begun = (t for t in every if latest_step(self._folder.workdir(t)) and t not in own)
+        sound = set[str]()  # The signatures of the programs that have been traced.
+        for trial in (*itertools.islice(begun, 1), *own):
             kind = signature(configs[trial.name])
             if kind in sound and not self._folder.workdir(trial).path.exists():
                 continue
             with hushed():
                 run = self._plan(trial)
                 if not run.done and kind not in sound:
-                    with _blaming(trial):
+                    with trial.blamed():
                         loop.prepare(run, api.initial_weights, self._programs.of(run.config))
                     sound.add(kind)
 
@@ -155,11 +154,3 @@ class _Runner:
         if status == "unfinished" and (began := time.monotonic()) > self._next_ranking:
             ranking.publish(folder)
             self._next_ranking = began + 20 * (time.monotonic() - began)
-
-
-@contextlib.contextmanager
-def _blaming(trial: Trial) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Trial {trial.name}: {error}") from error

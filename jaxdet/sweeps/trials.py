@@ -1,11 +1,12 @@
 """From what `sweep()` yields to trials, each with a config and the name of its folder."""
 
 import collections
+import contextlib
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +28,14 @@ class Trial(NamedTuple):
 
     def config(self, base: ConfigDict, pinned: Overrides) -> ConfigDict:
         own = {field: value for field, value in self.fields.items() if field != NAME}
-        try:
+        with self.blamed():
             return override(base, {**own, **pinned})
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A mistake that is found within gets this trial's name."""
+        try:
+            yield
         except UserError as error:
             raise UserError(f"Trial {self.name}: {error}") from error
 
@@ -70,12 +77,12 @@ def varying(trials: Sequence[Fields]) -> list[str]:
     kin = collections.defaultdict(list)
     for fields in trials:
         kin[repr(fields.get(NAME))].append(fields)
-    return [
-        path
-        for path in dict.fromkeys(path for fields in trials for path in fields)
-        if path == NAME
-        or any(len({repr(one.get(path, ...)) for one in group}) > 1 for group in kin.values())
-    ]
+
+    def differs(path: str, group: list[Fields]) -> bool:
+        return len({repr(fields.get(path, ...)) for fields in group}) > 1
+
+    paths = dict.fromkeys(path for fields in trials for path in fields)
+    return [p for p in paths if p == NAME or any(differs(p, group) for group in kin.values())]
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:

@@ -17,14 +17,15 @@ def schedule(curve: ConfigDict, steps: int) -> optax.Schedule:
 
     def after_warmup(t: jax.Array) -> jax.Array:
         if curve.kind == "exponential":
-            periods = (t - warmup) // curve.decay_steps
-            periods = periods if curve.staircase else (t - warmup) / curve.decay_steps
+            elapsed, period = t - warmup, curve.decay_steps
+            periods = elapsed // period if curve.staircase else elapsed / period
             return curve.decay_factor ** periods.astype(jnp.float32)
         if curve.kind == "cosine":
             done = ((t - peak_end) / max(total - peak_end, 1)).clip(0, 1)
             return (1 + jnp.cos(jnp.pi * done)) / 2
-        factors = jnp.array([1.0, *curve.factors] if curve.kind == "manual" else [1.0])
-        return factors[(t >= jnp.array(boundaries)).sum().clip(max=len(factors) - 1)]
+        if curve.kind == "manual":
+            return jnp.array([1.0, *curve.factors])[(t >= jnp.array(boundaries)).sum()]
+        return jnp.ones(())
 
     def rate(count: jax.Array) -> jax.Array:
         t, early = jnp.asarray(count), curve.warmup_factor

@@ -20,7 +20,8 @@ def read_rows(workdir: Workdir) -> list[dict[str, float]]:
 
 def read_scores(workdir: Workdir, step: int, split: str) -> dict[str, float]:
     """What was recorded for a split at a step."""
-    row, prefix = next((row for row in read_rows(workdir) if row["step"] == step), {}), f"{split}/"
+    row = next((row for row in read_rows(workdir) if row["step"] == step), {})
+    prefix = f"{split}/"
     return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
 
 

@@ -53,20 +53,24 @@ def plan(config: ConfigDict, workdir: Workdir) -> Plan:
         | {field: value for field, value in fields.items() if field not in resuming.LOCAL}
         | {f"the split '{name}'": value for name, value in fingerprints.items()}
     )
+    past = hosts.on_main(lambda: _past(workdir, config, fingerprints))
+    return Plan(config, workdir, dataset, scored, sampled, fingerprints, **past)
 
-    def past() -> dict[str, Any]:
-        latest, done = checkpoints.latest_step(workdir), checkpoints.resumable_step(workdir)
-        if done:
-            resuming.check(workdir, config, fingerprints, done)
-        rows = [row for row in read_rows(workdir) if row["step"] <= done] if done else []
-        return dict(
-            latest=latest,
-            done=done,
-            history=[*map(list, stopping.history(workdir, config, done).items())] if done else [],
-            running_loss=rows[-1].get("train/running_loss") if rows else None,
-        )
 
-    return Plan(config, workdir, dataset, scored, sampled, fingerprints, **hosts.on_main(past))
+def _past(
+    workdir: Workdir, config: ConfigDict, fingerprints: provenance.Fingerprints
+) -> dict[str, Any]:
+    """The last fields of a plan, in the lists and dictionaries that can cross between hosts."""
+    latest, done, rows = checkpoints.latest_step(workdir), checkpoints.resumable_step(workdir), []
+    if done:
+        resuming.check(workdir, config, fingerprints, done)
+        rows = [row for row in read_rows(workdir) if row["step"] <= done]
+    return dict(
+        latest=latest,
+        done=done,
+        history=[[step, score] for step, score in stopping.history(rows, config, done).items()],
+        running_loss=rows[-1].get("train/running_loss") if rows else None,
+    )
 
 
 def describe(run: Plan, model: Model, variables: Variables) -> None:
@@ -78,9 +82,9 @@ def describe(run: Plan, model: Model, variables: Variables) -> None:
         log.info("Images hold up to %d objects. NMS keeps %d.", most, model.max_detections())
     frozen = frozen_paths(config.train, variables)
     sizes = {path: x.size for path, x in flatten_dict({"params": variables["params"]}).items()}
-    if held := sum(sizes.pop(path, 0) for path in frozen):
+    if held := sum(size for path, size in sizes.items() if path in frozen):
         log.info(f"{held:,} parameters are frozen.")
-    parameters = sum(sizes.values())
+    parameters = sum(sizes.values()) - held
     train, windows = config.train, canvases.windows(dataset, config.data)
     shapes = ", ".join(f"{w}x{h}" for h, w in canvases.grouped(windows, config.data))
     if drawn := [f"{w}x{h}" for h, w in canvases.multiscale(config.data)]:
@@ -95,13 +99,13 @@ def describe(run: Plan, model: Model, variables: Variables) -> None:
 
 def memory_advice(run: Plan) -> str:
     train = run.config.train
-    own, lines = train.batch_size // jax.device_count(), []
+    own = train.batch_size // jax.device_count()
     fitting = (
         n
         for n in range(train.accumulate + 1, own + 1)
         if own % n == 0 and train.batch_size // n % train.norm_splits == 0
     )
-    lines.append(f"In training, a device takes {own // train.accumulate} image(s) at a time.")
+    lines = [f"In training, a device takes {own // train.accumulate} image(s) at a time."]
     if parts := next(fitting, 0):
         lines.append(f"--config.train.accumulate={parts} passes the same batch in {parts} parts.")
     else:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from flax import traverse_util
@@ -45,14 +46,8 @@ def check(
     workdir: Workdir, config: ConfigDict, fingerprints: provenance.Fingerprints, done: int
 ) -> None:
     """Say what has changed, and refuse what would make it another run."""
-    stored: Any = workdir.read_config()
-    with watch_imports() as named:
-        complete(config)
-    # Fields newer than the run take their defaults. Code that only the old config names is
-    # not imported; that difference then shows below.
-    with watch_imports(allowed=named), contextlib.suppress(UserError):
-        stored = complete(stored)
-    old, new = (traverse_util.flatten_dict(as_plain(c), sep=".") for c in (stored, config))
+    old = _stored_fields(workdir, config)
+    new = traverse_util.flatten_dict(as_plain(config), sep=".")
     changes = {
         field: _change(field, old.get(field), new.get(field))
         for field in {**old, **new}
@@ -75,6 +70,17 @@ def check(
         if config.optimizer.schedule in ("darknet", "tfod"):
             schedule += " but for the boundaries that it states in steps"
         log.info("The run goes on from step %d along %s.", done, schedule)
+
+
+def _stored_fields(workdir: Workdir, config: ConfigDict) -> dict[str, Any]:
+    """By path. Fields that are newer than the run take their defaults."""
+    stored: Any = workdir.read_config()
+    with watch_imports() as named:
+        complete(config)
+    # Code that only the old config names is not imported. It then shows as a difference.
+    with watch_imports(allowed=named), contextlib.suppress(UserError):
+        stored = complete(stored)
+    return traverse_util.flatten_dict(as_plain(stored), sep=".")
 
 
 def _refusal(workdir: Workdir, harmful: list[str], edits: list[str]) -> UserError:
@@ -108,14 +114,21 @@ def _change(field: str, old: Any, new: Any) -> str:
     if field == "data.fingerprint":
         return "the images to train on, or to score, are not the same"
     if field == "data.class_names":
-        sides = {"has gained": (new, {*(old or ())}), "has lost": (old or (), {*new})}
-        only = {how: [name for name in a if name not in b] for how, (a, b) in sides.items()}
-        told = [f"{how} {first_few(names)}" for how, names in only.items() if names]
-        return f"the class list {' and '.join(told) or 'is in another order'}"
+        return _class_change(old or (), new)
     if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        index, (a, b) = next(p for p in enumerate(zip(old, new, strict=True)) if p[1][0] != p[1][1])
+        index = next(index for index in range(len(old)) if old[index] != new[index])
+        a, b = old[index], new[index]
         if isinstance(a, dict) and isinstance(b, dict):
             key = next(key for key in a | b if a.get(key) != b.get(key))
             return _change(f"{field}.{index}.{key}", a.get(key), b.get(key))
     was, now = (textwrap.shorten(repr(value), 200) for value in (old, new))
     return f"{field} was {was} and is now {now}"
+
+
+def _class_change(old: Sequence[str], new: Sequence[str]) -> str:
+    before, now, told = set(old), set(new), []
+    if gained := [name for name in new if name not in before]:
+        told.append(f"has gained {first_few(gained)}")
+    if lost := [name for name in old if name not in now]:
+        told.append(f"has lost {first_few(lost)}")
+    return f"the class list {' and '.join(told) or 'is in another order'}"

@@ -5,7 +5,7 @@ fields will do for `config`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
@@ -24,21 +24,29 @@ def criterion(config: Fields) -> tuple[str, str]:
     return config["data"]["eval_splits"][0], evaluation.protocol(protocols_of(config)[0]).headline
 
 
-def history(workdir: Workdir, config: Fields, step: int) -> History:
+def history(rows: Iterable[Mapping[str, float]], config: Fields, step: int) -> History:
     """Up to a step. What a killed run recorded past its last checkpoint will be done again."""
     key = "/".join(criterion(config))
-    rows = (row for row in read_rows(workdir) if key in row and row["step"] <= step)
-    return {int(row["step"]): row[key] for row in rows}
+    return {int(row["step"]): row[key] for row in rows if key in row and row["step"] <= step}
 
 
 def has_stalled(scores: History, config: Fields) -> bool:
-    best, waited, train = -math.inf, 0, config["train"]
+    patience, min_gain = config["train"].get("patience", 0), config["train"].get("min_gain", 0)
+    best, waited = -math.inf, 0
     for score in scores.values():
-        best, waited = (score, 0) if score > best + train.get("min_gain", 0) else (best, waited + 1)
-    return 0 < train.get("patience", 0) <= waited
+        if score > best + min_gain:
+            best, waited = score, 0
+        else:
+            waited += 1
+    return 0 < patience <= waited
+
+
+def is_last(step: int, scores: History, config: Fields) -> bool:
+    """Whether a run with these scores takes no step after this one."""
+    return step >= config["train"]["steps"] or has_stalled(scores, config)
 
 
 def has_ended(workdir: Workdir, step: int) -> bool:
-    """Whether the run there takes no step after this one."""
+    """The same, by the files of a run that may be under way."""
     fields = workdir.read_config()
-    return step >= fields["train"]["steps"] or has_stalled(history(workdir, fields, step), fields)
+    return is_last(step, history(read_rows(workdir), fields, step), fields)

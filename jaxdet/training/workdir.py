@@ -129,13 +129,19 @@ def write_lines(path: Path, objects: Iterable[Any]) -> None:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A JSON object a line. A last line that a crash cut short is passed over."""
-    objects, lines = [], path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    lines, objects = path.read_bytes().splitlines(keepends=True) if path.exists() else [], []
     for number, line in enumerate(lines, 1):
-        with contextlib.suppress(ValueError, RecursionError):
-            one = json.loads(line)
-            if isinstance(one, dict) and isinstance(one.get("step"), int | float):
-                objects.append(one)
-                continue
-        if line.strip() and line.endswith((b"\n", b"\r")):
+        if one := _parsed(line):
+            objects.append(one)
+        elif line.strip() and line.endswith((b"\n", b"\r")):
             raise UserError(f"{path}, line {number} is damaged. Mend it, or delete that line.")
     return objects
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """None, unless it is an object with a step."""
+    try:
+        one = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return one if isinstance(one, dict) and isinstance(one.get("step"), int | float) else None

@@ -13,10 +13,13 @@ import pytest
 
 import jaxdet
 from jaxdet import UserError, sweeps
+from jaxdet.reports import curves
+from jaxdet.sweeps import ranking
 from jaxdet.sweeps.adaptive import Searcher
 from jaxdet.sweeps.folder import Outcome, SweepFolder
 from jaxdet.sweeps.trials import Trial
 from jaxdet.training import stopping
+from jaxdet.training.workdir import Workdir
 from tests.references import GOLDEN, ROOT
 from tests.samples import TINY_SSD, contents, flags, run, write
 
@@ -265,6 +268,18 @@ def test_a_stored_sweep_is_ranked(tmp_path):
     write(folder / "sweep.json", json.dumps(dict(format_version=99)))
     with pytest.raises(UserError, match="format 99"):
         jaxdet.report(folder)
+
+
+def test_a_split_with_a_slash_in_its_name_has_its_curves_and_columns(tmp_path):
+    folder = SweepFolder(shutil.copytree(GOLDEN / "sweeps/v1", tmp_path / "sweep"))
+    run = Workdir(shutil.copytree(GOLDEN / "workdirs/v1/run", folder.path / "learning_rate=0.02"))
+    fields = json.loads(run.config.read_text())
+    fields["data"]["eval_splits"] = ["VOC2007/test"]
+    write(run.config, json.dumps(fields))
+    scores = {f"VOC2007/test/{key}": 0.5 for key in ("AP", "AP50", "loss")}
+    write(run.metrics, json.dumps({"step": 200, **scores}) + "\n")
+    assert [*curves.of(run, ["VOC2007/test"])] == ["Scores", "Loss"]
+    assert "VOC2007/test/AP50 mean" in ranking.table(folder, ranking.ranked(folder))
 
 
 @pytest.mark.slow
