@@ -147,9 +147,13 @@ class Analysis:
         """Likely mistakes in the labels: where the detector is surest, and yet counted wrong."""
         table = [
             (
-                *(self.dataset.records[row["image"]].name, doubt),
-                *("" if own is None else self._names[own["label"]], self._names[row["label"]]),
-                *(float(row["score"]), self.threshold, row["box"].round().astype(int).tolist()),
+                self.dataset.records[row["image"]].name,
+                doubt,
+                "" if own is None else self._names[own["label"]],
+                self._names[row["label"]],
+                float(row["score"]),
+                self.threshold,
+                row["box"].round().astype(int).tolist(),
             )
             for doubt, row, own in self._suspects
         ]
@@ -196,12 +200,11 @@ class Analysis:
     def mistakes_in(self, index: int) -> np.ndarray:
         """An image, drawn on as `LEGEND` says."""
         rows, objects = self._verdicts.detections, self._verdicts.objects
-        right = rows["hits"][:, 0] & (rows["score"] >= self.threshold)
-        parts = [
-            x[x["image"] == index] for x in (rows[self._wrong], objects[self._unfound], rows[right])
-        ]
-        captions = [f"{self._names[x['label']]} {x['score']:.2f}" for x in parts[0]]
-        captions += [self._names[x["label"]] for x in parts[1]] + [""] * len(parts[2])
+        is_right = rows["hits"][:, 0] & (rows["score"] >= self.threshold)
+        everywhere = rows[self._wrong], objects[self._unfound], rows[is_right]
+        wrong, unfound, right = parts = [x[x["image"] == index] for x in everywhere]
+        captions = [f"{self._names[x['label']]} {x['score']:.2f}" for x in wrong]
+        captions += [self._names[x["label"]] for x in unfound] + [""] * len(right)
         colors = np.repeat([_WRONG, _UNFOUND, _RIGHT], [*map(len, parts)], 0).tolist()
         boxes = Instances.of(np.concatenate([x["box"] for x in parts]), range(len(captions)))
         return draw(self.dataset.records[index].pixels(), boxes, captions, (560, 720), colors)

@@ -1,6 +1,5 @@
 """The Python entry points. The commands call these same functions."""
 
-import functools
 import json
 import logging
 import os
@@ -89,8 +88,10 @@ def train(
     hosts.on_main(Workdir(workdir).check_free)
     run = plan(config, workdir, overrides)
     loop.train(run, initial_weights)
-    best: Any = functools.partial(read_variables, run.workdir, "best", uses_average(run.config))
-    step, variables = hosts.on_main(lambda: list(best()))
+    is_averaged = uses_average(run.config)
+    # A list, since no tuple crosses between hosts.
+    best: Any = hosts.on_main(lambda: list(read_variables(run.workdir, "best", is_averaged)))
+    step, variables = best
     weights = Weights(os.fspath(workdir), variables, run.config.data.class_names)
     return _fitted(complete(run.config), weights, step)
 
@@ -148,16 +149,14 @@ def load(
     steps, overrides = _several(checkpoint), overrides or {}
     is_config = isinstance(source, ConfigDict) or _is_cfg(source) or is_pipeline(source)
     paths = [] if weights is None else [Path(path).expanduser() for path in _several(weights)]
-    own = paths or ([] if is_config else [Path(source).expanduser()])
-    is_export = bool(own) and all(map(bundle.is_bundle, own))
+    files = paths or ([] if is_config else [Path(source).expanduser()])
+    is_export = bool(files) and all(map(bundle.is_bundle, files))
     if (paths or is_export) and steps != ["best"]:
         raise UserError("--checkpoint chooses a step of a workdir; --weights has only one.")
     if is_export:
         if names is not None:
-            raise UserError(f"{own[0]} names its own classes. Leave out --names.")
-        fields, variables, step = bundle.mean(own)
-        resolved = _trusted(fields, overrides, source if paths else config, trust_code)
-        return _fitted(resolved, Weights(str(own[0]), variables, resolved.data.class_names), step)
+            raise UserError(f"{files[0]} names its own classes. Leave out --names.")
+        return _load_exports(files, overrides, source if paths else config, trust_code)
     if paths:
         named = {} if names is None else {"init.names": os.fspath(names)}
         given = _given(source, {**overrides, **named}, paths[0])
@@ -166,11 +165,28 @@ def load(
         raise UserError(
             "A config, or --names, goes with --weights (weights=). Else give a workdir."
         )
-    folder = Workdir(source)
+    return _load_run(source, steps, overrides, config, trust_code)
+
+
+def _load_exports(
+    files: list[Path], overrides: Overrides, config: ConfigDict | PathLike | None, trust_code: bool
+) -> Model:
+    fields, variables, step = bundle.mean(files)
+    resolved = _trusted(fields, overrides, config, trust_code)
+    return _fitted(resolved, Weights(str(files[0]), variables, resolved.data.class_names), step)
+
+
+def _load_run(
+    workdir: PathLike,
+    steps: list[int | str],
+    overrides: Overrides,
+    config: ConfigDict | PathLike | None,
+    trust_code: bool,
+) -> Model:
+    folder = Workdir(workdir)
     resolved = _trusted(folder.read_config(), overrides, config, trust_code)
     chosen = dict(read_variables(folder, step, uses_average(resolved)) for step in steps)
-    variables = averaged([*chosen.values()])
-    mean = Weights(os.fspath(source), variables, resolved.data.class_names)
+    mean = Weights(os.fspath(workdir), averaged([*chosen.values()]), resolved.data.class_names)
     return _fitted(resolved, mean, max(chosen))
 
 
@@ -222,9 +238,8 @@ def export(
     output.check(names, [])
     images = sample_images(model) if images is None else [*map(checked_image, images)]
     settings = model.config.eval
-    if format != "safetensors" and (
-        tiles.Tiling.of(model.config).size or settings.flip or settings.scales
-    ):
+    has_views = tiles.Tiling.of(model.config).size or settings.flip or settings.scales
+    if has_views and format != "safetensors":
         log.warning("The export sees one view of one image: tiles and averaging are left to you.")
     with jax.default_matmul_precision("highest"):  # A GPU would round more than an export differs.
         files, agreement = portable.checked_files(model, format, images)

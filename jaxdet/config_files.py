@@ -58,12 +58,12 @@ def load_config(name: str | os.PathLike[str], overrides: Overrides | None = None
 
 def load_sweep(name: ConfigDict | str | os.PathLike[str], most: int) -> Any:
     """What a config file's `sweep()` gives: a search, or up to `most` trials."""
-    if not isinstance(name, str | os.PathLike) or (found := _find(name))[0].suffix != ".py":
+    path, variant = _find(name) if isinstance(name, str | os.PathLike) else (None, "")
+    if path is None or path.suffix != ".py":
         raise UserError(
             "Only a config in Python has a sweep(). Write one whose get_config() returns "
             "jaxdet.load_config(FILE), or give jaxdet.sweep its trials."
         )
-    path, variant = found
     with _running(path) as defined:
         if (sweep := defined.get("sweep")) is None:
             raise UserError(
@@ -121,27 +121,25 @@ def override(config: ConfigDict | Mapping[str, Any], overrides: Overrides) -> Co
 
 
 def _replace(old: Any, keys: list[str], value: Any, place: str) -> Any:
+    """A copy of `old` with the value at that path. `place` is the path to `old`, for messages."""
     if not keys:
         value = _parse(value, like=old) if isinstance(value, str) else value
         if isinstance(value, bool) and type(old) in (int, float):
             raise UserError(f"{place} needs a number.")
-        return old if isinstance(old, dict) and old.get("name", old) == value else value
+        is_same_part = isinstance(old, dict) and old.get("name", old) == value
+        return old if is_same_part else value
     key, *rest = keys
-    if (
-        isinstance(old, tuple)
-        and key.removeprefix("-").isdecimal()
-        and -len(old) <= int(key) < len(old)
-    ):
-        i = int(key) % len(old)
-        return (*old[:i], _replace(old[i], rest, value, f"{place}.{key}"), *old[i + 1 :])
-    if not isinstance(old, dict) or key not in old:
-        hint = (
-            suggest(key, old)
-            if isinstance(old, dict)
-            else f"It is {textwrap.shorten(repr(old), 200)}."
-        )
-        raise UserError(f"{place}: there is no field '{key}'. {hint}")
-    return old | {key: _replace(old[key], rest, value, f"{place}.{key}")}
+    if isinstance(old, dict):
+        if key not in old:
+            raise UserError(f"{place}: there is no field '{key}'. {suggest(key, old)}")
+        return old | {key: _replace(old[key], rest, value, f"{place}.{key}")}
+    is_index = isinstance(old, tuple) and key.removeprefix("-").isdecimal()
+    if not (is_index and -len(old) <= int(key) < len(old)):
+        shown = textwrap.shorten(repr(old), 200)
+        raise UserError(f"{place}: there is no field '{key}'. It is {shown}.")
+    items = list(old)
+    items[int(key)] = _replace(old[int(key)], rest, value, f"{place}.{key}")
+    return tuple(items)
 
 
 def _parse(text: str, like: Any) -> Any:

@@ -12,19 +12,27 @@ _WIDTH = 100
 _START = "import jaxdet\n\n\ndef get_config():\n    config = jaxdet.default_config()\n"
 
 
+def _items(value: dict[str, Any] | tuple[Any, ...]) -> tuple[str, list[tuple[str, Any]]]:
+    """Its opening bracket, and each item with what stands before it."""
+    if isinstance(value, dict):
+        return "dict(", [(f"{key}=", item) for key, item in value.items()]
+    return "(", [("", item) for item in value]
+
+
+def _on_one_line(value: Any) -> str:
+    if not isinstance(value, dict | tuple):
+        return repr(value)
+    opening, items = _items(value)
+    closing = ",)" if isinstance(value, tuple) and len(value) == 1 else ")"
+    return opening + ", ".join(key + _on_one_line(item) for key, item in items) + closing
+
+
 def _source(value: Any, indent: int, used: int) -> str:
     """On the rest of a line, of which so much is used; or else with an item a line."""
-    if isinstance(value, dict):
-        opening, items = "dict(", [(f"{key}=", item) for key, item in value.items()]
-    elif isinstance(value, tuple):
-        opening, items = "(", [("", item) for item in value]
-    else:
-        return repr(value)
-    line = ", ".join(key + _source(item, 0, -(10**6)) for key, item in items)
-    line = f"{opening}{line}{',' * (opening == '(' and len(items) == 1)})"
-    if used + len(line) < _WIDTH:
+    line = _on_one_line(value)
+    if used + len(line) < _WIDTH or not isinstance(value, dict | tuple):
         return line
-    inner = indent + 4
+    (opening, items), inner = _items(value), indent + 4
     lines = (f"{' ' * inner}{key}{_source(x, inner, inner + len(key))},\n" for key, x in items)
     return f"{opening}\n{''.join(lines)}{' ' * indent})"
 
@@ -49,20 +57,28 @@ def _brief(section: str, base: dict[str, Any], key: str, value: Any) -> Any:
     return tuple(map(one, value)) if isinstance(value, tuple) else one(value)
 
 
+def _assignment(path: str, value: Any) -> str:
+    start = f"    config.{path} = "
+    return f"{start}{_source(value, 4, len(start))}\n"
+
+
 def as_python(config: ConfigDict) -> str:
-    """It sets the fields in which this config differs from the defaults."""
-    fields, model = as_plain(config), dict(name=config.model.name)
-    usual, paragraphs = as_plain(complete({})), []
-    usual["model"] = {}
-    with contextlib.suppress(UserError):
+    """It sets the fields in which this config differs from the defaults, a section a paragraph."""
+    fields, usual = as_plain(config), as_plain(complete({}))
+    model = dict(name=config.model.name)
+    fields["model"], usual["model"] = model | fields["model"], {}  # Its name comes first, always.
+    with contextlib.suppress(UserError):  # Some setting is required.
         usual["model"] = as_plain(complete(dict(model=model)).model) | dict(name="")
-    fields["model"] = model | fields["model"]  # Its name first.
-    for section in Schema.model_fields:
-        own, lines = fields[section], []
-        for key, value in own.items() if isinstance(own, dict) else [("", own)]:
-            if value != (usual[section].get(key) if key else usual[section]):
-                start = f"    config.{section}{'.' * bool(key)}{key} = "
-                brief = _brief(section, model if section == "model" else {}, key, value)
-                lines.append(f"{start}{_source(brief, 4, len(start))}\n")
-        paragraphs += ["".join(lines)] * bool(lines)
+
+    def paragraph(section: str) -> str:
+        own, base = fields[section], model if section == "model" else {}
+        if not isinstance(own, dict):  # The seed.
+            return _assignment(section, own) if own != usual[section] else ""
+        return "".join(
+            _assignment(f"{section}.{key}", _brief(section, base, key, value))
+            for key, value in own.items()
+            if value != usual[section].get(key)
+        )
+
+    paragraphs = filter(None, map(paragraph, Schema.model_fields))
     return "\n".join([_START, *paragraphs, "    return config\n"])

@@ -28,6 +28,25 @@ def unmirrored(found: Instances, width: int, config: ConfigDict) -> Instances:
     return found.replace(boxes=boxes, labels=table[found.labels], masks=masks)
 
 
+def _leaders(found: Instances, owners: list[int]) -> np.ndarray:
+    """For each row, the best row of its object. Rows come best first; `owners` are their views."""
+    first, second, ious = near_pairs(found.boxes, found.boxes, _SAME)
+    alike = (first < second) & (found.labels[first] == found.labels[second])
+    offers = collections.defaultdict(list)  # The worse rows near each, nearest first.
+    for a, b in np.column_stack([first, second])[alike][np.argsort(-ious[alike])].tolist():
+        offers[a].append(b)
+    leader = list(range(len(owners)))
+    for row in sorted(offers):
+        if leader[row] != row:
+            continue
+        heard = {owners[row]}
+        for other in offers[row]:
+            if leader[other] == other and owners[other] not in heard:
+                leader[other] = row
+                heard.add(owners[other])
+    return np.array(leader, int)
+
+
 def fuse(views: Sequence[Instances]) -> Instances:
     """Weighted box fusion (Solovyev et al., 2021), with one box at most from each view.
 
@@ -36,19 +55,8 @@ def fuse(views: Sequence[Instances]) -> Instances:
     found = Instances.joined(views)
     order = np.argsort(-found.scores, kind="stable")
     owners = np.repeat(np.arange(len(views)), [len(view.labels) for view in views])[order].tolist()
-    found, offers = found.take(order), collections.defaultdict(list)
-    first, second, ious = near_pairs(found.boxes, found.boxes, _SAME)
-    alike = (first < second) & (found.labels[first] == found.labels[second])
-    for a, b in np.column_stack([first, second])[alike][np.argsort(-ious[alike])].tolist():
-        offers[a].append(b)
-    leader = list(range(len(order)))
-    for row in (row for row in sorted(offers) if leader[row] == row):
-        heard = {owners[row]}
-        for other in offers[row]:
-            if leader[other] == other and owners[other] not in heard:
-                leader[other] = row
-                heard.add(owners[other])
-    leaders, group = np.unique(np.array(leader, int), return_inverse=True)
+    found = found.take(order)
+    leaders, group = np.unique(_leaders(found, owners), return_inverse=True)
     total = np.bincount(group, found.scores).astype(np.float32)
     shares = found.scores / total[group]
 

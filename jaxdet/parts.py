@@ -29,7 +29,9 @@ Positives = Annotated[tuple[Positive, ...], pydantic.Field(min_length=1)]
 
 
 def as_tuple(value: Any) -> Any:
-    return value if isinstance(value, tuple | list) else (value,) if value != "" else ()
+    if isinstance(value, tuple | list):
+        return value
+    return () if value == "" else (value,)
 
 
 def _as_pairs(value: Any, example: str = "class names, as in a=b,c=d") -> Any:

@@ -5,7 +5,7 @@ import contextlib
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -35,7 +35,7 @@ def _recording() -> Iterator[dict[str, Tensor]]:
         with jax.named_scope(f"<{path}>"):
             result = call(*args, **kwargs)
         for array in jax.tree.leaves(result):
-            outputs[path + f":{counts[path]}" * bool(counts[path])] = array
+            outputs[f"{path}:{counts[path]}" if counts[path] else path] = array
             counts[path] += 1
         return result
 
@@ -74,17 +74,27 @@ def summary(model: Model, depth: int = 2) -> pd.DataFrame:
     sizes = [(path, x.size) for path, x in flatten_dict(model.variables["params"], sep="/").items()]
     flops = list(_flops(traced.jaxpr))
 
-    def row(path: str) -> tuple[str, int, int]:
-        under = (
-            sum(n for at, n in counts if f"{at}/".startswith(path)) for counts in (sizes, flops)
-        )
-        return ", ".join(shapes.get(path[:-1], ())), next(under), next(under)
+    def row(prefix: str) -> tuple[str, int, int]:
+        def total(counts: list[tuple[str, int]]) -> int:
+            return sum(count for path, count in counts if f"{path}/".startswith(prefix))
+
+        return ", ".join(shapes.get(prefix.removesuffix("/"), ())), total(sizes), total(flops)
 
     # A module ends after those inside it, and is listed before them.
     paths = {"/".join(p.split("/")[:end]): None for p in shapes for end in range(1, depth + 1)}
     rows = {path: row(f"{path}/") for path in paths} | {"(all)": row("")}
     frame = pd.DataFrame.from_dict(rows, "index", columns=["output", "parameters", "FLOPs"])
     return frame.rename_axis("layer")
+
+
+def _matching(pattern: str, names: Collection[str]) -> list[str]:
+    """A module's own name takes all its arrays."""
+    matched = [
+        n for n in names if n.partition(":")[0] == pattern or fnmatch.fnmatchcase(n, pattern)
+    ]
+    if not matched:
+        raise UserError(f"No module matches '{pattern}'. {suggest(pattern, names)}")
+    return matched
 
 
 def activations(model: Model, image: np.ndarray | Example, *patterns: str) -> dict[str, np.ndarray]:
@@ -98,19 +108,8 @@ def activations(model: Model, image: np.ndarray | Example, *patterns: str) -> di
 
     def chosen(*inputs: Tensor) -> dict[str, Tensor]:
         outputs = _recorded(plain, *inputs)
-        names = {
-            pattern: [
-                name
-                for name in outputs
-                if name.partition(":")[0] == pattern or fnmatch.fnmatchcase(name, pattern)
-            ]
-            for pattern in patterns or ["*"]
-        }
-        for pattern in (pattern for pattern, matched in names.items() if not matched):
-            raise UserError(f"No module matches '{pattern}'. {suggest(pattern, outputs)}")
-        return collections.OrderedDict(
-            (n, outputs[n]) for matched in names.values() for n in matched
-        )
+        names = [name for pattern in patterns or ["*"] for name in _matching(pattern, outputs)]
+        return collections.OrderedDict((name, outputs[name]) for name in names)
 
     inputs = placement.place_image(image)[None], np.array([placement.size], np.int32)
     return dict(jax.device_get(jax.jit(chosen)(model.variables, *inputs)))

@@ -44,9 +44,8 @@ def show(
     """An example, or the first of a dataset or a batch, with labels. Ignore regions are grey."""
     if isinstance(data, Example):
         class_names = class_names or getattr(data, "class_names", ())
-        return show(
-            jax.tree.map(lambda x: x[None], Batch(data.image, None, data.truth)), class_names
-        )
+        alone = jax.tree.map(lambda x: x[None], Batch(data.image, None, data.truth))
+        return show(alone, class_names)
     if isinstance(data, Dataset):
         return _drawn([data[i][1:] for i in range(min(count, len(data)))], data.class_names)
     images, truth = jax.device_get((data.images[:count], data.truth))
@@ -98,9 +97,8 @@ def matches(model: Model, example: Example) -> Picture:
     ]
     objects = draw(image, truth.replace(labels=rows, masks=None), captions, (640, 640))
     zoom, dimmed = len(objects) / len(image), cv2.resize(image, objects.shape[1::-1]) // 2
-    for box, row in zip(
-        (zoom * anchors[match >= 0]).round().astype(int), match[match >= 0], strict=True
-    ):
+    boxes = (zoom * anchors[match >= 0]).round().astype(int)
+    for box, row in zip(boxes, match[match >= 0], strict=True):
         cv2.rectangle(dimmed, box[:2].tolist(), box[2:].tolist(), class_color(row))
         cv2.circle(dimmed, ((box[:2] + box[2:]) // 2).tolist(), 2, class_color(row), cv2.FILLED)
     return Picture.of(sheet([objects, dimmed], columns=2))
@@ -125,11 +123,10 @@ def filters(model: Model, layer: str = "", count: int = 64) -> Picture:
     """
     arrays = flatten_dict(model.variables["params"], sep="/")
     kernels = {path: x for path, x in arrays.items() if x.ndim == 4}
-    own = (
-        [p for p in kernels if f"{p}/".startswith(f"{layer}/")]
-        if layer
-        else sorted(kernels, key=lambda p: kernels[p].shape[2] != 3)
-    )
+    if layer:
+        own = [path for path in kernels if f"{path}/".startswith(f"{layer}/")]
+    else:
+        own = sorted(kernels, key=lambda path: kernels[path].shape[2] != 3)
     if not own:
         raise UserError(f"There is no convolution in '{layer}'. {suggest(layer, kernels)}")
     weights = np.asarray(kernels[own[0]]).transpose(3, 0, 1, 2)[:count]
@@ -148,7 +145,6 @@ def feature_maps(model: Model, image: np.ndarray | Example, layer: str, count: i
     if array.ndim != 4:
         raise UserError(f"{name} puts out {list(array.shape)}, which is no feature map.")
     maps = array[0].astype(np.float32).transpose(2, 0, 1)[:count]
-    spans = np.maximum(np.ptp(maps, (1, 2), keepdims=True), 1e-12)
-    return _grid(
-        mpl.colormaps["viridis"]((maps - maps.min((1, 2), keepdims=True)) / spans)[..., :3]
-    )
+    least, spans = maps.min((1, 2), keepdims=True), np.ptp(maps, (1, 2), keepdims=True)
+    shares = (maps - least) / np.maximum(spans, 1e-12)
+    return _grid(mpl.colormaps["viridis"](shares)[..., :3])

@@ -23,7 +23,8 @@ from jaxdet.transfer import shapes
 
 def metrics(workdir: api.PathLike) -> pd.DataFrame:
     """`metrics.jsonl`, by step. A figure that was not measured at a step is NaN there."""
-    (run := Workdir(workdir)).read_config()
+    run = Workdir(workdir)
+    run.read_config()  # It refuses a folder that is not a run's.
     return pd.DataFrame(read_rows(run) or {"step": []}).set_index("step")
 
 
@@ -36,9 +37,8 @@ def state(workdir: api.PathLike, checkpoint: int | str = "latest", **options: An
 def batch(model: Model, step: int = 0, dataset: Dataset | None = None) -> Batch:
     """That of a step of its training, counted from 0; or as another dataset would give it."""
     dataset = Splits(model.config).for_training() if dataset is None else dataset
-    return loader.train_batches(dataset.for_model(model.config.data.class_names), model.config)[
-        step
-    ]
+    dataset = dataset.for_model(model.config.data.class_names)
+    return loader.train_batches(dataset, model.config)[step]
 
 
 def outputs(model: Model, batch: Batch, train: bool = False) -> Any:

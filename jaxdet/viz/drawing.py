@@ -2,6 +2,7 @@
 
 import colorsys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -10,6 +11,12 @@ from jaxdet.structs import Instances
 
 SHOWN = (480, 960)  # The least and the greatest side of an image on a screen.
 _IGNORED = (160, 160, 160)
+
+
+class _Caption(NamedTuple):
+    text: str
+    color: Sequence[int]
+    box: list[int]  # Of its object, in the picture's pixels.
 
 
 def class_color(label: int) -> tuple[int, ...]:
@@ -35,47 +42,46 @@ def draw(
     longer = max(image.shape[:2])
     zoom = np.clip(longer, *sides) / longer if sides else 1
     canvas = cv2.resize(image, [max(1, round(zoom * side)) for side in image.shape[1::-1]])
-    height, width = canvas.shape[:2]
-    rows = np.flatnonzero(instances.valid)[::-1]  # The best detection goes on top.
+    rows = np.flatnonzero(instances.valid)
     corners = np.round(zoom * instances.boxes).astype(int).tolist()
     # Lines and captions suit the picture, unless the objects are far smaller than it.
     typical = np.median(np.ptp(instances.boxes[rows].reshape(-1, 2, 2), axis=1)) if len(rows) else 0
-    scale = min(max(height, width), 24 * zoom * typical)
-    font, size, thickness = (
-        cv2.FontFace("sans"),
-        max(12, int(scale // 48)),
-        max(1, round(scale / 280)),
-    )
-    ignored = instances.ignored()
-    for row in rows:
-        x1, y1, x2, y2 = corners[row]
-        color = _IGNORED if ignored[row] else color_of(int(instances.labels[row]))
+    scale = min(max(canvas.shape[:2]), 24 * zoom * typical)
+    thickness, ignored, captions = max(1, round(scale / 280)), instances.ignored(), []
+    for row in rows[::-1]:  # The best detection goes on top.
+        label, (x1, y1, x2, y2) = int(instances.labels[row]), corners[row]
+        color = _IGNORED if ignored[row] else color_of(label)
         window = canvas[max(y1, 0) : y2, max(x1, 0) : x2]
         if instances.masks is not None and window.size:
             inside = cv2.resize(instances.masks[row], window.shape[1::-1]) > 127
             window[inside] = (window[inside] + np.array(color)) // 2
         cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), color, thickness)
-    rows = np.array([r for r in rows if not ignored[r] and class_names[instances.labels[r]]], int)
-    if len(rows) > 20 and 4 * size**2 * len(rows) > height * width / 2:
-        return canvas  # Captions would hide the picture.
-    captions, strip = list[tuple[int, int, int, str, int]](), size + size // 3
-    for row in rows[::-1]:
-        label = int(instances.labels[row])
-        caption = class_names[label] + (
-            "" if instances.scores is None else f" {instances.scores[row]:.2f}"
-        )
-        length = cv2.getTextSize((0, 0), caption, (0, 0), font, size)[2] + 4
-        x, y = max(0, min(corners[row][0], width - length)), max(0, corners[row][1] - strip)
-        # One that a better caption would hide moves down, as far as its own box goes.
-        for left, top, right, *_ in sorted(captions, key=lambda other: other[1]):
-            is_hidden = left < x + length and x < right and abs(top - y) < strip * 3 // 4
-            if is_hidden and top + 2 * strip <= min(corners[row][3], height):
-                y = top + strip
-        captions.append((x, y, x + length, caption, label))
-    for x, y, right, caption, label in reversed(captions):
-        cv2.rectangle(canvas, (x, y), (right, y + strip), color_of(label), cv2.FILLED)
-        cv2.putText(canvas, caption, (x + 2, y + size), (0, 0, 0), font, size)
+        if not ignored[row] and class_names[label]:
+            score = "" if instances.scores is None else f" {instances.scores[row]:.2f}"
+            captions.append(_Caption(class_names[label] + score, color, corners[row]))
+    _write_captions(canvas, captions[::-1], size=max(12, int(scale // 48)))
     return canvas
+
+
+def _write_captions(canvas: np.ndarray, captions: Sequence[_Caption], size: int) -> None:
+    """They come best first, and each goes above its box. `size` is the font's, in pixels."""
+    height, width = canvas.shape[:2]
+    if len(captions) > 20 and 4 * size**2 * len(captions) > height * width / 2:
+        return  # They would hide the picture.
+    font, strip = cv2.FontFace("sans"), size + size // 3
+    places: list[tuple[int, int, int]] = []  # Left, top and right.
+    for text, _, (x1, y1, _, y2) in captions:
+        length = cv2.getTextSize((0, 0), text, (0, 0), font, size)[2] + 4
+        x, y = max(0, min(x1, width - length)), max(0, y1 - strip)
+        # One that a better caption would hide moves down, as far as its own box goes.
+        for left, top, right in sorted(places, key=lambda place: place[1]):
+            is_hidden = left < x + length and x < right and abs(top - y) < strip * 3 // 4
+            if is_hidden and top + 2 * strip <= min(y2, height):
+                y = top + strip
+        places.append((x, y, x + length))
+    for caption, (x, y, right) in zip(captions[::-1], places[::-1], strict=True):
+        cv2.rectangle(canvas, (x, y), (right, y + strip), caption.color, cv2.FILLED)
+        cv2.putText(canvas, caption.text, (x + 2, y + size), (0, 0, 0), font, size)
 
 
 def close_up(
@@ -93,11 +99,15 @@ def close_up(
 
 def sheet(images: Sequence[np.ndarray], columns: int) -> np.ndarray:
     """Images in rows, with white between them."""
-    if len(images) > columns:
+    if len(images) > columns:  # Empty ones fill the last row.
         images = [*images, *[images[0][:0, :0]] * (-len(images) % columns)]
-    room = np.max([image.shape for image in images], 0) + (2, 2, 0)  # noqa: RUF005
-    margins = (np.column_stack([(2, 2, 0), room - image.shape]) for image in images)
-    framed = [np.pad(*pair, constant_values=255) for pair in zip(images, margins, strict=True)]
+    height, width, _ = np.max([image.shape for image in images], 0)
+
+    def frame(image: np.ndarray) -> np.ndarray:
+        margins = (2, 2 + height - image.shape[0]), (2, 2 + width - image.shape[1]), (0, 0)
+        return np.pad(image, margins, constant_values=255)
+
+    framed = [*map(frame, images)]
     return np.vstack([np.hstack(framed[i : i + columns]) for i in range(0, len(framed), columns)])
 
 

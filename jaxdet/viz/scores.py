@@ -1,6 +1,7 @@
 """Charts of what training and scoring measured."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ def _cut(label: str, length: int) -> str:
 def lines(title: str, series: Mapping[str, tuple[ArrayLike, ArrayLike]], **axes_: Any) -> Picture:
     """The first `MOST_LINES` have a colour and a name. `axes_` are as in `Axes.set`."""
     columns = 2 if max(map(len, series), default=0) > 12 else 4
-    height = 3.3 + 0.2 * -(-min(len(series), MOST_LINES) // columns)
+    height = 3.3 + 0.2 * math.ceil(min(len(series), MOST_LINES) / columns)
     with chart(file := io.BytesIO(), title, 5.2, height, columns) as axes:
         for place, (name, pair) in enumerate(series.items()):
             x, y = (np.asarray(values) for values in pair)
@@ -56,11 +57,13 @@ def bars(title: str, values: Mapping[str, float], xlabel: str) -> Picture:
 def ranking(settings: Sequence[Series], metric: str) -> Picture:
     """Best first: each seed as a dot, and their mean and standard deviation."""
     shown = settings[:_MOST_SETTINGS]
-    title = f"{metric} by setting" + f": the best {len(shown)}" * (len(shown) < len(settings))
+    title = f"{metric} by setting"
+    if len(shown) < len(settings):
+        title += f": the best {len(shown)}"
     with chart(file := io.BytesIO(), title, 6.5, 1.5 + 0.45 * len(shown)) as axes:
         for row, (label, scores, _) in enumerate(shown):
             # Above its row, since a long name at the side would leave no room for the scores.
-            text = _cut(f"{row + 1}. {label}", 80) + ": no score" * (not scores)
+            text = _cut(f"{row + 1}. {label}", 80) + ("" if scores else ": no score")
             axes.text(0.01, row - 0.22, text, transform=axes.get_yaxis_transform(), fontsize=9)
             if scores:
                 spread, color = np.std(scores, ddof=1) if scores[1:] else 0, f"C{row}"
