@@ -67,6 +67,9 @@ def tune_process() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a large step frees more than any int could say.
+    # On a CPU, handing a call to another thread costs a small model a fifth of its speed. That
+    # thread's heap also tends to lose its place for XLA's scratch buffer, and so takes another.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     cv2.setNumThreads(0)  # The loader has its own threads; OpenCV's would only spin beside XLA's.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         _drop_unfinished(cache_dir() / "xla")

@@ -1,6 +1,7 @@
 """Mask R-CNN (He et al., 2017): Faster R-CNN with one more head, which outlines each object."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import flax.linen as nn
@@ -16,6 +17,7 @@ from jaxdet.detectors import faster_rcnn
 from jaxdet.detectors.faster_rcnn import Given, anchor_grids, second_stage
 from jaxdet.devices import per_image
 from jaxdet.errors import UserError
+from jaxdet.nets.forms.skipping import where_needed
 from jaxdet.nets.layers import Image, Style
 from jaxdet.nets.region_heads import MASK_HEADS
 from jaxdet.ops.matching import MATCHERS
@@ -75,12 +77,10 @@ class Network(faster_rcnn.Network):
             )
         else:
             objects, targets = super().decode(stages, given.sizes), None
-        head = MASK_HEADS.bind(model.mask_head)(Style(**model.style), self.classes, name="mask")
         crops = second_stage.crops(model, model.mask_pooler, maps, objects.boxes, given.frames)
         if model.mask_from_last_stage:
             crops = last_stage(crops)
-        logits = head(crops, objects.labels.ravel())
-        logits = logits.reshape(*objects.valid.shape, *logits.shape[1:])
+        logits = self._mask_logits(crops.reshape(*objects.valid.shape, *crops.shape[1:]), objects)
         if truth is None or truth.masks is None:
             if train and truth is not None:
                 raise UserError(
@@ -93,6 +93,23 @@ class Network(faster_rcnn.Network):
             targets = per_image(assign)(objects.boxes, truth)
         cut = functools.partial(_mask_targets, model, logits.shape[-1], images.shape[1:3])
         return Outputs(stages, objects, logits, *per_image(cut)(objects, targets, truth.masks))
+
+    @nn.nowrap
+    def _mask_logits(self, crops: Array, objects: Instances) -> Float[Array, "b r m m"]:
+        style = Style(**self.model.style)
+        head = MASK_HEADS.bind(self.model.mask_head)(style, self.classes, name="mask")
+        is_stateless = not self.is_initializing() and head.variables.keys() == {"params"}
+        pure = functools.partial(head.clone().apply, head.variables)
+
+        def logits(head: Callable[..., Array], crops: Array, labels: Array) -> Array:
+            flat = head(crops.reshape(-1, *crops.shape[2:]), labels.ravel())
+            return flat.reshape(*labels.shape, *flat.shape[1:])
+
+        if not (style.tuned and is_stateless):
+            return logits(head, crops, objects.labels)
+        # Most rows are negatives in training, and padding in inference.
+        needed = objects.valid & (objects.labels >= 0)
+        return where_needed(functools.partial(logits, pure), needed, crops, objects.labels)
 
     @nn.nowrap
     def decode(self, outputs: Any, sizes: Array) -> Instances:

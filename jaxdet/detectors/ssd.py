@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
 from jaxdet import ops
@@ -109,6 +109,15 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
     mining, scoring = MiningSettings(**model.mining), ScoreSettings(**model.scores)
     nms = nms_settings(config)
 
+    def wanted(labels: Int[Array, "b n"], fit: Float[Array, "b n"]) -> Array:
+        """The class loss's targets. A label of -1 is the background."""
+        own, column = columns - num_classes + labels, jnp.arange(columns)
+        if softmax and model.class_targets == "one":
+            return own
+        share = ((labels >= 0) * (fit if model.class_targets == "iou" else 1.0))[..., None]
+        shares = jnp.where(column == own[..., None], share, 0)
+        return shares + jnp.where(column == 0, 1 - share, 0) if background == "one" else shares
+
     def loss(outputs: Outputs, truth: Instances, **_: Any) -> tuple[Scalars, Scalars]:
         assign = functools.partial(
             ops.assign_targets,
@@ -124,13 +133,9 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         )
         errors *= model.box_weight * targets.box_weights
 
-        wanted = jax.nn.one_hot(targets.labels, num_classes)
-        if model.class_targets == "iou":
-            wanted *= fit[..., None]
-        if background != "none":
-            rest = (background == "one") * (1 - wanted.sum(-1, keepdims=True))
-            wanted = jnp.concatenate([rest, wanted], -1)
-        class_losses = CLASS_LOSSES.bind(model.class_loss)(outputs.logits, wanted)
+        class_losses = CLASS_LOSSES.bind(model.class_loss)(
+            outputs.logits, wanted(targets.labels, fit)
+        )
         class_losses *= model.class_weight * targets.class_weights
         chosen = mining.chosen(class_losses, errors, targets.match, boxes)
 
@@ -155,15 +160,19 @@ def build(config: ConfigDict, num_classes: int) -> Detector:
         whole = ops.decode_boxes(outputs.codes, outputs.anchors, model.box_scales)
         boxes = ops.clip(whole, window)
         scores = scoring.of(outputs.logits, model.class_loss.name, num_classes)
+        floor = 0 if model.vote_iou else nms["score_threshold"]  # Lower scores still vote.
         if k := model.top_k.per_map:
             parts = jnp.split(scores, np.cumsum(outputs.per_map[:-1], dtype=int))
-            scores = jnp.concatenate([ops.keep_top_k(x.ravel(), k).reshape(x.shape) for x in parts])
+            kept = [ops.keep_top_k(x.ravel(), k, floor).reshape(x.shape) for x in parts]
+            scores = jnp.concatenate(kept)
+        by_class = scores.T
         if k := model.top_k.per_class:
-            scores = ops.keep_top_k(scores.T, k).T
+            by_class = ops.keep_top_k(by_class, k, floor)
         if scoring.clip == "after_nms":
+            scores = by_class.T
             found = ops.multiclass_nms(whole, scores, window, **nms)
         else:
-            scores = jnp.where(ops.area(boxes)[:, None] > 0, scores, 0)
+            scores = jnp.where(ops.area(boxes) > 0, by_class, 0).T
             found = ops.multiclass_nms(boxes, scores, **nms)
         return ops.vote_boxes(found, boxes, scores, model.vote_iou) if model.vote_iou else found
 

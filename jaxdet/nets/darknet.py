@@ -13,8 +13,8 @@ import pydantic
 from jaxtyping import Array
 
 from jaxdet.errors import UserError
-from jaxdet.nets import winograd
-from jaxdet.nets.forms import Image, Window
+from jaxdet.nets.forms import winograd
+from jaxdet.nets.forms.window import Image, Window
 from jaxdet.nets.layers import BatchNorm, Style, conv, max_pool
 from jaxdet.nets.quantization import quantized, straight_through
 from jaxdet.parts import Count, Decay, Natural, OneOrMany, Positive

@@ -16,8 +16,9 @@ from jaxdet.ops.masks import crop_masks
 from jaxdet.ops.matching import IGNORED, NEGATIVE, argmax_match, bipartite_match, top_k_match
 from jaxdet.ops.pooling import crop_and_resize, pyramid_levels, roi_align
 from jaxdet.ops.proposals import propose
+from jaxdet.ops.ranking import keep_top_k
 from jaxdet.ops.sampling import balanced_sample, mine_hard_examples
-from jaxdet.ops.suppression import keep_top_k, multiclass_nms, nms, vote_boxes
+from jaxdet.ops.suppression import multiclass_nms, nms, vote_boxes
 from jaxdet.ops.targets import Targets, assign_targets
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxdet.ops.boxes import Boxes, IoUKind, iou
 from jaxdet.ops.coders import Scales, decode_boxes, encode_boxes
@@ -33,8 +33,39 @@ def iou_loss(boxes: Boxes, targets: Boxes, *, kind: IoUKind = "giou") -> Losses:
     return 1 - iou(boxes, targets, kind)
 
 
-def softmax_loss(logits: Rows, targets: Rows, *, temperature: Positive = 1.0) -> Losses:
-    return optax.softmax_cross_entropy(logits / temperature, targets)
+@jax.custom_jvp
+def _logsumexp(logits: Rows) -> Losses:
+    """Its derivative works the exponentials out again, which is quicker than storing them."""
+    return jax.nn.logsumexp(logits, -1)
+
+
+@_logsumexp.defjvp
+def _(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[Losses, Losses]:
+    total = _logsumexp(*primals)
+    return total, (jnp.exp(primals[0] - total[..., None]) * tangents[0]).sum(-1)
+
+
+@jax.custom_jvp
+def _at_columns(logits: Rows, columns: Int[Array, "..."]) -> Losses:
+    """Its gradient is no scatter, and so joins that of `_logsumexp` in one pass."""
+    return jnp.take_along_axis(logits, columns[..., None], -1, mode="clip")[..., 0]
+
+
+@_at_columns.defjvp
+def _(primals: tuple[Rows, Array], tangents: tuple[Rows, Array]) -> tuple[Losses, Losses]:
+    logits, columns = primals
+    is_own = jnp.arange(logits.shape[-1]) == columns[..., None]
+    return _at_columns(logits, columns), jnp.where(is_own, tangents[0], 0).sum(-1)
+
+
+def softmax_loss(
+    logits: Rows, targets: Rows | Int[Array, "..."], *, temperature: Positive = 1.0
+) -> Losses:
+    """The targets are a share for each column or, faster, the number of the one right column."""
+    logits = logits / temperature
+    if targets.ndim < logits.ndim and jnp.issubdtype(targets.dtype, jnp.integer):
+        return _logsumexp(logits) - _at_columns(logits, targets)
+    return optax.softmax_cross_entropy(logits, targets)
 
 
 def sigmoid_loss(logits: Rows, targets: Rows) -> Losses:

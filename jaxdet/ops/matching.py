@@ -7,11 +7,13 @@ at once. Padding never matches, and no row is forced on an anchor that it does n
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet.ops.boxes import pairwise_iou
+from jaxdet.ops.ranking import argmax
 from jaxdet.parts import Count, Fraction, Parts
 
 NEGATIVE, IGNORED = -1, -2
@@ -49,7 +51,8 @@ def best_pairs(
         row = jnp.where(values.max(0) > best, first + values.argmax(0), row)
         # Not equality: XLA may compute the two sides apart, and round them differently.
         is_peak |= ((values > 0) & (values >= (1 - 3e-7) * values.max(1, keepdims=True))).any(0)
-        return (jnp.maximum(best, values.max(0)), row, is_peak), (values.max(1), values.argmax(1))
+        of_rows = values.max(1), jax.vmap(argmax)(values)
+        return (jnp.maximum(best, values.max(0)), row, is_peak), of_rows
 
     blank = jnp.zeros(len(anchors), jnp.int32)
     start = jnp.full(len(anchors), -jnp.inf), blank, blank.astype(bool)
@@ -117,7 +120,7 @@ def bipartite_match(
         return (
             match,
             bids.at[row].set(jnp.where(free, 0, left.max())),
-            wanted.at[row].set(left.argmax()),
+            wanted.at[row].set(argmax(left)),
         )
 
     match, _, _ = lax.while_loop(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
+from jaxdet.ops import ranking
 from jaxdet.ops.boxes import clip
 from jaxdet.ops.coders import Scales, decode_boxes
 from jaxdet.ops.suppression import nms
@@ -37,7 +37,7 @@ def propose(
     top_k, ranked = min(top_k, max(per_map)), []
     for start, size in zip(np.cumsum(per_map) - per_map, per_map, strict=True):
         own = jnp.pad(logits[start:][:size], (0, max(top_k - size, 0)), constant_values=-jnp.inf)
-        values, places = lax.top_k(own, top_k)
+        values, places = ranking.top_k(own, top_k)
         ranked.append((values, start + jnp.minimum(places, size - 1)))
     logits, index = map(jnp.stack, zip(*ranked, strict=True))
     chosen = jnp.asarray(codes)[index], jnp.asarray(anchors)[index]
@@ -51,7 +51,7 @@ def propose(
     maps = np.arange(len(per_map))[:, None]
     real &= solid[maps, kept]
     boxes, logits = boxes[maps, kept].reshape(-1, 4), jnp.where(real, logits[maps, kept], -jnp.inf)
-    logits, best = lax.top_k(logits.ravel(), min(count, len(boxes)))
+    logits, best = ranking.top_k(logits.ravel(), min(count, len(boxes)))
     valid = logits > -jnp.inf
     boxes = jnp.where(valid[:, None], boxes[best], 0)
     return Instances(boxes, jnp.zeros_like(best), valid, jax.nn.sigmoid(logits))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet.devices import per_image
 from jaxdet.ops.matching import NEGATIVE
+from jaxdet.ops.ranking import ahead_of, top_k
 from jaxdet.ops.suppression import nms
 from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 
@@ -58,8 +59,8 @@ def balanced_sample(
     There are no more entries than rows.
     """
     priority, slots = _priorities(key, len(match)), jnp.arange(min(count, len(match)))
-    _, positives = lax.top_k(jnp.where(match >= 0, priority, -1), len(slots))
-    _, negatives = lax.top_k(jnp.where(match == NEGATIVE, priority, -1), len(slots))
+    _, positives = top_k(jnp.where(match >= 0, priority, -1), len(slots))
+    _, negatives = top_k(jnp.where(match == NEGATIVE, priority, -1), len(slots))
     taken = jnp.minimum((match >= 0).sum(), int(count * positive_share))
     valid = slots < taken + (match == NEGATIVE).sum()
     return jnp.where(valid, jnp.where(slots < taken, positives, negatives[slots - taken]), 0), valid
@@ -81,14 +82,14 @@ def mine_hard_examples(
     et al., 2016). Ignored anchors may be chosen, but use up none of the negatives' share.
     """
     count = len(losses)
-    limit = min(max_examples or count, count)
-    if boxes is None:
-        order, alive = jnp.argsort(-losses)[:limit], jnp.ones(limit, bool)
-    else:
-        order, alive = nms(boxes, losses, iou_threshold=iou_threshold, max_output=limit)
-    if negatives_per_positive is not None:
-        ranked = jnp.asarray(match)[order]
-        positive = alive & (ranked >= 0)
-        quota = jnp.maximum(min_negatives, negatives_per_positive * positive.sum())
-        alive &= positive | (jnp.cumsum(alive & (ranked == NEGATIVE)) <= quota)
-    return jnp.zeros(count, bool).at[order].max(alive)
+    limit, alive = min(max_examples or count, count), jnp.ones(count, bool)
+    if boxes is not None:
+        order, real = nms(boxes, losses, iou_threshold=iou_threshold, max_output=limit)
+        alive = jnp.zeros(count, bool).at[order].max(real)
+    elif limit < count:
+        alive = ahead_of(losses, alive, jnp.int32(limit))
+    if negatives_per_positive is None:
+        return alive
+    positive = alive & (match >= 0)
+    quota = jnp.maximum(min_negatives, negatives_per_positive * positive.sum()).clip(max=count)
+    return positive | alive & ahead_of(losses, alive & (match == NEGATIVE), quota.astype(jnp.int32))

@@ -14,11 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdet.ops import platforms
 from jaxdet.ops.boxes import area, center_distance, clip, iou, pairwise_iou
+from jaxdet.ops.ranking import argmax, is_after, top_k
 from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 from jaxdet.structs import Instances
 
 _TILE, _WIDE_TILE = 256, 1024
-_MAX_SORTED = 2**18  # Sorting more scores of each image can take a GPU longer than picking does.
+Overlapping = Callable[[Int[Array, "a"], Int[Array, "b"]], Bool[Array, "a b"]]
 
 
 class NMSSettings(Settings):
@@ -55,56 +56,59 @@ def nms(
     def overlapping(a: Array, b: Array) -> Array:
         return pairwise_iou(boxes[a], boxes[b]) > iou_threshold
 
-    task = jnp.lexsort((-scores, ~eligible)), eligible.sum(), overlapping, max_output
-    return platforms.choose(lambda: _by_tiles(*task, _TILE), lambda: _by_wide_tiles(*task))
+    order = jnp.lexsort((-scores, ~eligible))
+
+    def upcoming(start: Array, _: Array, tile: int) -> Array:
+        return lax.dynamic_slice_in_dim(jnp.pad(order, (0, -len(order) % tile)), start, tile)
+
+    return _by_tiles(upcoming, len(order), eligible.sum(), overlapping, max_output)
 
 
 def _by_tiles(
-    order: Int[Array, "n"],
+    upcoming: Callable[[Array, Array, int], Int[Array, "tile"]],
+    size: int,
     candidates: Int[Array, ""],
-    overlapping: Callable[[Array, Array], Bool[Array, "a b"]],
+    overlapping: Overlapping,
     max_output: int,
-    tile: int,
 ) -> tuple[Int[Array, "max_output"], Bool[Array, "max_output"]]:
-    """Greedy NMS of the first `candidates` indices in `order`."""
-    tile = min(tile, len(order))
-    order = jnp.pad(order, (0, -len(order) % tile))
-    within, slots = jnp.arange(tile), jnp.arange(max_output)
+    """Greedy NMS of the best `candidates` of `size` indices.
 
-    def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        start, kept, count = state
-        index = lax.dynamic_slice_in_dim(order, start, tile)
-        beaten = overlapping(kept, index)
-        entrants = (start + within < candidates) & ~(beaten & (slots < count)[:, None]).any(0)
-        beats = jnp.triu(overlapping(index, index), 1)
-        # A box stays if no earlier one that stays beats it. Pass k settles at least the first k
-        # boxes, and the greedy result is the only fixed point.
-        stay, _ = lax.while_loop(
-            lambda pair: (pair[0] != pair[1]).any(),
-            lambda pair: (entrants & ~(beats & pair[0][:, None]).any(0), pair[0]),
-            (entrants, jnp.zeros_like(entrants)),
+    `upcoming(start, last, tile)` gives those of the ranks from `start` on, which follow `last`.
+    """
+    slots = jnp.arange(max_output)
+
+    def settle(tile: int, overlapping: Overlapping) -> tuple[Array, Array]:
+        def next_tile(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            start, last, kept, count = state
+            index = upcoming(start, last, tile)
+            beaten = (overlapping(kept, index) & (slots < count)[:, None]).any(0)
+            entrants = (start + jnp.arange(tile) < candidates) & ~beaten
+            beats = jnp.triu(overlapping(index, index), 1)
+            # A box stays if no earlier one that stays beats it. Pass k settles at least the first
+            # k boxes, and the greedy result is the only fixed point.
+            stay, _ = lax.while_loop(
+                lambda pair: (pair[0] != pair[1]).any(),
+                lambda pair: (entrants & ~(beats & pair[0][:, None]).any(0), pair[0]),
+                (entrants, jnp.zeros_like(entrants)),
+            )
+            place = jnp.where(stay, count + jnp.cumsum(stay) - 1, max_output)
+            return start + tile, index[-1], platforms.put(kept, place, index), count + stay.sum()
+
+        *_, kept, count = lax.while_loop(
+            lambda state: (state[0] < candidates) & (state[-1] < max_output),
+            next_tile,
+            (jnp.int32(0), jnp.int32(0), jnp.zeros(max_output, jnp.int32), jnp.int32(0)),
         )
-        place = jnp.where(stay, count + jnp.cumsum(stay) - 1, max_output)
-        return start + tile, platforms.put(kept, place, index), count + stay.sum()
-
-    _, kept, count = lax.while_loop(
-        lambda state: (state[0] < candidates) & (state[2] < max_output),
-        next_tile,
-        (jnp.int32(0), jnp.zeros(max_output, jnp.int32), jnp.int32(0)),
-    )
-    return kept, slots < count
-
-
-def _by_wide_tiles(
-    order: Array, candidates: Array, overlapping: Callable[[Array, Array], Array], max_output: int
-) -> tuple[Array, Array]:
-    """A GPU waits for the host on each turn of a loop, so it takes fewer turns of more work."""
+        return kept, slots < count
 
     def stored(a: Array, b: Array) -> Array:
-        # Fused with the reduction that follows, this can take XLA minutes to compile.
+        # Fused with the reduction that follows, this can take a GPU minutes to compile.
         return lax.optimization_barrier(overlapping(a, b))
 
-    return _by_tiles(order, candidates, stored, max_output, _WIDE_TILE)
+    # A GPU waits for the host on each turn of a loop, so it takes fewer turns of more work.
+    return platforms.choose(
+        lambda: settle(min(_TILE, size), overlapping), lambda: settle(min(_WIDE_TILE, size), stored)
+    )
 
 
 @jax.custom_batching.custom_vmap
@@ -184,7 +188,7 @@ def multiclass_nms(
     def pick(state: _Picking) -> _Picking:
         label = state.top.argmax()
         row, rivals = state.row, boxes if boxes.ndim == 2 else boxes[:, label]
-        index = row.argmax()
+        index = argmax(row)
         real = row[index] > -jnp.inf
         if window is not None:
             real &= area(clip(rivals[index], window)) > 0
@@ -225,26 +229,26 @@ def multiclass_nms(
         (own, i), (other, j) = jnp.divmod(a[:, None], len(boxes)), jnp.divmod(b, len(boxes))
         return (own == other) & (overlap_of(boxes_of(i, own), boxes_of(j, other)) > iou_threshold)
 
-    def by_tiles() -> tuple[Array, ...]:
+    def upcoming(start: Array, last: Array, tile: int) -> Array:
         flat = by_class.ravel()
-        order, count = jnp.argsort(-flat), (flat > -jnp.inf).sum()
-        kept, valid = _by_wide_tiles(order, count, overlapping, max_detections)
-        return kept % len(boxes), kept // len(boxes), jnp.where(valid, flat[kept], 0), valid
+        is_left = (start == 0) | is_after(flat, flat[last], last)
+        return top_k(jnp.where(is_left, flat, -jnp.inf), tile)[1]
 
-    by_class = candidates(scores).T
+    by_class = candidates(scores.T)
     capped = 0 < (max_per_class or 0) < max_detections and not class_agnostic
-    plain = window is None and not soft_sigma and not capped and scores.size <= _MAX_SORTED
-    index, labels, best, valid = platforms.choose(one_by_one, by_tiles) if plain else one_by_one()
+    if window is not None or soft_sigma or capped:
+        index, labels, best, valid = one_by_one()
+    else:
+        count = (by_class > -jnp.inf).sum(1, jnp.float32).sum(dtype=int)
+        kept, valid = _by_tiles(upcoming, by_class.size, count, overlapping, max_detections)
+        (labels, index), best = (
+            jnp.divmod(kept, len(boxes)),
+            jnp.where(valid, by_class.ravel()[kept], 0),
+        )
     found = boxes_of(index, labels)
     found = found if window is None else clip(found, window)
     labels = best_class[index] if class_agnostic else labels
     return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)
-
-
-def keep_top_k(scores: Float[Array, "... n"], k: int) -> Float[Array, "... n"]:
-    """All but the `k` highest of each row become 0."""
-    values, places = lax.top_k(scores, min(k, scores.shape[-1]))
-    return jnp.put_along_axis(jnp.zeros_like(scores), places, values, -1, inplace=False)
 
 
 def vote_boxes(

@@ -125,7 +125,9 @@ def _stepping(config: ConfigDict, variables: dict, batch: Batch) -> Callable[[],
 def train(batch: int, **case: Any) -> Callable[[], float]:
     """A step on a batch that is on the device. At a rate of 0 it does all its work, in place."""
     model = _loaded(**case)
-    return _stepping(model.config, model.variables, _batch_for(model.config, batch, case["classes"]))
+    return _stepping(
+        model.config, model.variables, _batch_for(model.config, batch, case["classes"])
+    )
 
 
 def default_step(batch: int = 8, classes: int = 8, objects: int = 32) -> Callable[[], float]:
@@ -184,7 +186,9 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
     @devices.jit
     def gradients(outputs: ssd.Outputs, truth: Instances) -> tuple[jax.Array, tuple]:
         def total(codes: jax.Array, logits: jax.Array) -> jax.Array:
-            return sum(detector.loss(outputs.replace(codes=codes, logits=logits), truth)[0].values())
+            return sum(
+                detector.loss(outputs.replace(codes=codes, logits=logits), truth)[0].values()
+            )
 
         return jax.value_and_grad(total, (0, 1))(outputs.codes, outputs.logits)
 

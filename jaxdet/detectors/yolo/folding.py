@@ -4,7 +4,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxdet.detectors.yolo.network import Section, scope
-from jaxdet.nets import winograd
+from jaxdet.nets.forms import winograd
 from jaxdet.nets.layers import Style
 from jaxdet.structs import Variables
 
@@ -41,5 +41,5 @@ def prepare(config: ConfigDict, variables: Variables) -> Variables:
         for index in (i for i, layer in enumerate(config.model.layers) if _suits_winograd(layer)):
             own = variables["params"]["layers"][scope(index)]
             if own["kernel"].shape[2] >= _MIN_WIDTH:
-                own["winograd"] = winograd.transformed(own.pop("kernel"))
+                own["winograd"] = winograd.transformed(own.pop("kernel"), tile=2)
     return variables

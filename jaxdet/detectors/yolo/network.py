@@ -19,7 +19,7 @@ from jaxdet.detectors.yolo.scale import Yolo
 from jaxdet.detectors.yolo.slots import Head, Size
 from jaxdet.errors import UserError
 from jaxdet.nets import darknet
-from jaxdet.nets.forms import Image
+from jaxdet.nets.forms.window import Image
 from jaxdet.nets.layers import Style
 from jaxdet.parts import Parts
 

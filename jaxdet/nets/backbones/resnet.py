@@ -8,7 +8,7 @@ from typing import Literal
 import flax.linen as nn
 
 from jaxdet.nets.backbones.base import Backbone, FeatureMap
-from jaxdet.nets.forms import Padding
+from jaxdet.nets.forms.window import Padding
 from jaxdet.nets.layers import (
     ACTIVATIONS,
     ActivationName,
