@@ -16,7 +16,7 @@ from jaxdet.config import complete, uses_average
 from jaxdet.config_files import Overrides, override
 from jaxdet.data import tiles
 from jaxdet.errors import UserError
-from jaxdet.inference import Model, abstract_variables, check_sizes, checked_image
+from jaxdet.inference import Model, checked_image
 from jaxdet.interop import foreign, portable
 from jaxdet.interop.darknet.cfg import read_config
 from jaxdet.interop.portable import bundle
@@ -25,6 +25,7 @@ from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
 from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
+from jaxdet.tracing import abstract_variables, check_sizes
 from jaxdet.training import loop, planning
 from jaxdet.training.checkpoints import read_variables, saved_steps
 from jaxdet.training.eval_data import sample_images

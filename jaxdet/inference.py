@@ -3,14 +3,11 @@
 import copy
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
 from jaxdet import detectors, devices, evaluation, fusion, hosts
@@ -20,93 +17,19 @@ from jaxdet.data import canvases, loader, pasting, tiles
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.masks import Rle
 from jaxdet.data.prefetching import prefetched
+from jaxdet.engine import Engine
 from jaxdet.errors import UserError
 from jaxdet.evaluation.coco import PROPOSAL_COUNTS, best_of_each_class
 from jaxdet.evaluation.masks import MaskScores
 from jaxdet.stitching import stitch
-from jaxdet.structs import Detector, Instances, Scalars, Tensor, Variables
+from jaxdet.structs import Instances, Scalars, Variables
+from jaxdet.tracing import abstract_variables, blank_images
 
 
 class Evaluation(NamedTuple):
     scores: dict[str, float]
     losses: dict[str, float]  # Each image's own loss, averaged; so no batch size changes it.
     detections: list[Instances]  # Without their masks.
-
-
-def blank_images(config: ConfigDict) -> np.ndarray:
-    """What `Detector.init` takes."""
-    return np.zeros((1, *canvases.canvas_for(config.data.size, config.data), 3), np.uint8)
-
-
-def abstract_variables(config: ConfigDict, detector: Detector) -> Variables:
-    """The shapes and types of a detector's variables, without computing them."""
-    return jax.eval_shape(detector.init, jax.random.key(0), blank_images(config))
-
-
-def check_sizes(config: ConfigDict, detector: Detector, training: bool = False) -> None:
-    """Stop now, and not at its first use, if the network cannot take a size that a field sets."""
-    data = config.data
-    sizes = {canvases.scaled(data, factor).size: "eval.scales" for factor in config.eval.scales}
-    if training:  # An odd multiple of 32, and an even one.
-        sizes |= dict.fromkeys(canvases.multiscale(data)[:2], "data.multiscale")
-    for (height, width), field in sizes.items():
-        other = copy.deepcopy(config)
-        other.data.size = height, width
-        try:
-            if abstract_variables(other, detector) != abstract_variables(config, detector):
-                raise UserError("its weights are for one size.")
-        except UserError as error:
-            ranges = "data.multiscale.factors and data.multiscale.sides"
-            raise UserError(
-                f"{field}: the network cannot take {width}x{height}: {error}\n"
-                f"Empty {field if field == 'eval.scales' else ranges}."
-            ) from error
-
-
-def named_losses(terms: Scalars) -> Scalars:
-    return {
-        "loss": sum(terms.values(), jnp.zeros(())),
-        **{f"loss/{name}": term for name, term in terms.items()},
-    }
-
-
-def _infer(
-    detector: Detector,
-    variables: Variables,
-    step: Tensor,
-    images: Tensor,
-    sizes: Tensor,
-    truth: Instances | None,
-) -> tuple[Instances, Scalars]:
-    """Detections and, given the truth, each image's losses."""
-    key = jax.random.key(0)
-    outputs, _ = detector.apply(
-        variables, images, sizes, train=False, step=step, key=key, truth=truth
-    )
-
-    @jax.vmap
-    def losses(*pair: Tensor) -> Scalars:
-        alone = jax.tree.map(lambda x: x[None], pair)
-        return named_losses(
-            detector.loss(*alone, params=variables["params"], step=step, key=key)[0]
-        )
-
-    return detector.decode(outputs, sizes), {} if truth is None else losses(outputs, truth)
-
-
-def _compiled(detector: Detector, config: ConfigDict) -> Any:
-    # Each device works through its own images, so NMS gathers nothing from the others.
-    whole, share = PartitionSpec(), devices.by_image().spec
-    return jax.jit(
-        jax.shard_map(
-            functools.partial(_infer, detector),
-            mesh=devices.mesh(local=True),
-            in_specs=(whole, whole, share, share, share),
-            out_specs=share,
-            check_vma=False,
-        ),
-        compiler_options=devices.compiler_options(config.train.deterministic),
-    )
 
 
 class Model:
@@ -131,47 +54,22 @@ class Model:
             self.class_names = ("object",)
         ids, count = config.data.class_ids, len(self.class_names)
         self.class_ids = ids if len(ids) == count else tuple(range(1, 1 + count))
-        self._inferences = {
-            detection_limit(config.data.max_objects): _compiled(self.detector, config)
-        }
-        self._prepare = getattr(detectors.find(config.model.name), "prepare", None)
-        self._prepared: tuple[list[Tensor], Variables] = [], {}
+        self._engine = Engine(config, self.detector)
 
     def __repr__(self) -> str:
         return f"Model({self.config.model.name}, {len(self.class_names)} classes, step {self.step})"
 
-    def _inference(self, objects: int = 0) -> Any:
-        """For images that hold up to so many objects, which may be more than it was trained on."""
-        limit = detection_limit(max(objects, self.config.data.max_objects))
-        if limit not in self._inferences:
-            config = copy.deepcopy(self.config)
-            config.data.max_objects = objects
-            self._inferences[limit] = _compiled(
-                detectors.build(config, len(config.data.class_names)), config
-            )
-        return self._inferences[limit]
-
-    def _running(self) -> Variables:
-        """The variables as the detector runs fastest, made anew whenever one has been replaced."""
-        if not self._prepare:
-            return self.variables
-        arrays, (known, _) = jax.tree.leaves(self.variables), self._prepared
-        if not known or len(arrays) != len(known) or not all(map(operator.is_, arrays, known)):
-            prepared = jax.device_put(
-                self._prepare(self.config, self.variables), devices.replicated(local=True)
-            )
-            # NumPy's arrays can change in place, so they are never known.
-            self._prepared = [x for x in arrays if isinstance(x, jax.Array)], prepared
-        return self._prepared[1]
+    def _inference(self, objects: int) -> Callable[..., tuple[Instances, Scalars]]:
+        variables = self._engine.prepared(self.variables)
+        return functools.partial(self._engine.function(objects), variables, self.step)
 
     def max_detections(self, objects: int = 0) -> int:
         """The most that NMS keeps in an image or a tile, where one holds up to `objects`."""
         count = devices.round_up(1)
         images, sizes = blank_images(self.config).repeat(count, 0), np.zeros((count, 2), np.int32)
-        known = (
-            self._running() if self.variables else abstract_variables(self.config, self.detector)
-        )
-        found, _ = self._inference(objects).eval_shape(known, self.step, images, sizes, None)
+        known = self.variables or abstract_variables(self.config, self.detector)
+        known = self._engine.prepared(known) if self.variables else known
+        found, _ = self._engine.function(objects).eval_shape(known, self.step, images, sizes, None)
         return found.valid.shape[1]
 
     def predict(self, images: Iterable[np.ndarray], threshold: float = 0.0) -> list[Instances]:
@@ -214,8 +112,7 @@ class Model:
         return views[0] if len(views) == 1 else list(map(fusion.fuse, zip(*views, strict=True)))
 
     def _detect(self, images: list[np.ndarray], data: ConfigDict, objects: int) -> list[Instances]:
-        settings, results = self.config.eval, {}
-        infer = functools.partial(self._inference(objects), self._running(), self.step)
+        settings, infer, results = self.config.eval, self._inference(objects), {}
         groups = canvases.grouped([image.shape[:2] for image in images], data, settings.pad_to)
         for canvas, members in groups.items():
             # Powers of two keep the compiled shapes few.
@@ -299,13 +196,12 @@ class Model:
     ) -> Iterator[tuple[loader.View, Instances, dict[str, float]]]:
         """Each of those images or their tiles, with its detections and its losses."""
         data, infer = self.config.data, self._inference(dataset.most_objects())
-        size, variables = devices.round_up(self.config.eval.batch_size), self._running()
+        size = devices.round_up(self.config.eval.batch_size)
         pad_to, tiling = self.config.eval.pad_to, tiles.Tiling.of(self.config)
         batches = loader.eval_batches(dataset, data, size, pad_to, tiling, indices)
         with prefetched(batches, data) as stream:
             for batch, views in stream:
-                results = infer(variables, self.step, batch.images, batch.sizes, batch.truth)
-                found, losses = jax.device_get(results)
+                found, losses = jax.device_get(infer(batch.images, batch.sizes, batch.truth))
                 for i, view in enumerate(views):
                     terms = {name: float(values[i]) for name, values in losses.items()}
                     yield view, view.placement.restore(found.take(i)), terms

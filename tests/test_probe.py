@@ -6,7 +6,8 @@ from flax.traverse_util import flatten_dict
 
 import jaxdet
 from jaxdet import UserError, probe
-from jaxdet.inference import blank_images, restyled
+from jaxdet.inference import restyled
+from jaxdet.tracing import blank_images
 from tests.references import GOLDEN
 
 pytestmark = pytest.mark.xdist_group("probe")

@@ -18,7 +18,7 @@ class Setting(NamedTuple):
     scratch: Path
     data: Path  # It holds `darknet/` and `bccd/`.
     is_gpu: bool
-    dtypes: tuple[str, ...]
+    peaks: dict[str, float]  # The precisions to run in, with the device's FLOP/s in each.
 
     @property
     def keeping(self) -> dict[str, str]:
@@ -41,7 +41,7 @@ ARCHITECTURES = {
 }
 
 
-def ours(job: str, **arguments: Any) -> Entrant:
+def ours(job: str, /, **arguments: Any) -> Entrant:
     return Entrant(sys.executable, f"ours.{job}", arguments)
 
 
@@ -66,7 +66,7 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
         "channels-first": dict(channels_last=False, compiled=False),
         "compiled": dict(channels_last=True, compiled=True),
     }
-    for dtype in setting.dtypes:
+    for dtype, peak in setting.peaks.items():
         # A GPU rounds float32 products too. R-CNN's losses are over random samples.
         is_exact = dtype == "float32" and not setting.is_gpu
         tolerance = 2e-3 if is_exact else 0.05 if dtype == "float32" else 0.2
@@ -87,16 +87,18 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
                 check,
                 target if is_exact else None,
                 ours("models.flops", job=job, **arguments) if setting.is_gpu else None,
-                dtype,
+                peak,
             )
 
 
 def _parts(setting: Setting) -> Iterator[Race]:
     ways = {"eager": dict(compiled=False), "compiled": dict(compiled=True)}
-    for job, title, batch, check in [
-        ("loss", "Assignment and loss", 32, same_numbers),  # Ties among anchors fall apart.
+    # The tolerance is for the ties among anchors, which the two sides break apart.
+    cases: list[tuple[str, str, int, Callable]] = [
+        ("loss", "Assignment and loss", 32, same_numbers),
         ("post_process", "Post-processing", 8, same_detections),
-    ]:
+    ]
+    for job, title, batch, check in cases:
         yield Race(
             "parts",
             f"{title}, batch {batch}, 8,732 anchors, 90 classes",

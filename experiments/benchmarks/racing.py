@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
-_MOST_ROUNDS, _TRIALS = 101, 3
+_MOST_ROUNDS = 101
 
 
 class Entrant(NamedTuple):
@@ -33,7 +33,7 @@ class Race(NamedTuple):
     check: Callable[[Any, Any], Any]  # Raises unless the two results agree.
     target: float | None = None  # For the ratio of speeds, on two cores.
     flops: Entrant | None = None  # Its result is the job's arithmetic.
-    dtype: str = "float32"
+    peak: float = 0.0  # The device's FLOP/s at this precision.
 
 
 class Side(NamedTuple):
@@ -116,26 +116,34 @@ def run(races: Sequence[Race], seconds: float, is_crowded: bool) -> Iterator[Res
             return worker
 
         fields = [[*map(started, (race.ours, *race.peers))] for race in races]
+        counters = {race.title: started(race.flops) for race in races if race.flops}
+        for counter in counters.values():
+            counter.first()
         for race, (ours, *peers) in zip(races, fields, strict=True):
             for peer in peers:
                 race.check(ours.first()["result"], peer.first()["result"])
         for race, (ours, *peers) in zip(races, fields, strict=True):
-            yield _timed(race, ours, peers, seconds)
+            result = _timed(race, ours, peers, seconds)
+            if race.flops:
+                rate = counters[race.title].first()["result"] / np.median(result.ours.seconds)
+                result = result._replace(share_of_peak=rate / race.peak)
+            yield result
+
+
+def _turns(workers: Sequence[Worker], seconds: float, least: int) -> np.ndarray:
+    """`[workers, rounds]` of seconds."""
+    rounds, deadline = list[list[float]](), time.monotonic() + seconds
+    while len(rounds) < least or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
+        rounds.append([worker.call() for worker in workers])
+    return np.transpose(rounds)
 
 
 def _timed(race: Race, ours: Worker, peers: Sequence[Worker], seconds: float) -> Result:
-    if len(peers) > 1:
-        trials = [[worker.call() for worker in (ours, *peers)] for _ in range(_TRIALS)]
-        peer = peers[np.median(trials, 0)[1:].argmin()]
-    else:
-        [peer] = peers
-    rounds, deadline = list[tuple[float, float]](), time.monotonic() + seconds
-    while len(rounds) < 3 or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
-        rounds.append((ours.call(), peer.call()))
-    own, theirs = np.transpose(rounds).tolist()
-    return Result(
-        race.group, race.title, _side(ours, own, [ours]), _side(peer, theirs, peers), race.target
-    )
+    """Heats pick the peer's way, by its best time, so that a slow moment rules none out."""
+    peer = peers[_turns(peers, seconds, 2).min(1).argmin()] if peers[1:] else peers[0]
+    own, theirs = _turns([ours, peer], seconds, 3).tolist()
+    sides = _side(ours, own, [ours]), _side(peer, theirs, peers)
+    return Result(race.group, race.title, *sides, race.target)
 
 
 def _side(worker: Worker, seconds: list[float], ways: Sequence[Worker]) -> Side:

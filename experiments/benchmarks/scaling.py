@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxdet
-from experiments.benchmarks.models import random_batch
+from experiments.benchmarks.inputs import scenes
+from experiments.benchmarks.ours.models import batch_of
 from jaxdet import detectors
 from jaxdet.training.step import abstract_state, make_step
 
@@ -52,7 +53,7 @@ def lowered(name: str, fields: dict[str, Any], images: int) -> Any:
     given = {"train.batch_size": DEVICES * images, "train.steps": 1000, "model.style.tuned": False}
     config = jaxdet.load_config(name, given | fields)
     detector = detectors.build(config, 20)
-    batch = random_batch(DEVICES * images, config.data.size, 20)
+    batch = batch_of(scenes(DEVICES * images, config.data.size, 20))
     return make_step(config, detector).lower(abstract_state(config, detector), batch)
 
 

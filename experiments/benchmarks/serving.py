@@ -17,9 +17,10 @@ import time
 from pathlib import Path
 
 
-def resident(field: str) -> int:
-    """Bytes of this process. `getrusage` would count its parent's peak as its own."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def resident(field: str, process: int | str = "self") -> int:
+    """Bytes, or 0 once it has ended. `getrusage` would count its parent's peak as its own."""
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def main(module_name: str, function: str, arguments: str) -> None:

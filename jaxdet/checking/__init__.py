@@ -21,8 +21,8 @@ from jaxdet.data.soundness import SKIP_MEND, SKIPPED
 from jaxdet.data.splits import Splits
 from jaxdet.detectors.yolo.network import Described
 from jaxdet.errors import UserError
-from jaxdet.inference import abstract_variables, check_sizes
 from jaxdet.structs import Instances
+from jaxdet.tracing import abstract_variables, check_sizes
 from jaxdet.training import start
 from jaxdet.training.step import abstract_state, make_step
 from jaxdet.transfer import Weights

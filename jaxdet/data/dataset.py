@@ -57,9 +57,9 @@ class Record(NamedTuple):
     rotate: bool = True  # Whether its EXIF rotation applies.
     seen: Inspection | None = None  # None: it has not been decoded yet.
 
-    def pixels(self) -> np.ndarray:
+    def pixels(self, reduction: int = 1) -> np.ndarray:
         assert self.file is not None
-        return read_annotated(self.file, self.size, self.rotate)
+        return read_annotated(self.file, self.size, self.rotate, reduction)
 
 
 class Object(NamedTuple):
@@ -211,13 +211,18 @@ class Dataset:
         ignore = truth.ignore | np.array([mask is None for mask in masks], bool)
         return truth.replace(ignore=ignore, areas=areas), rles
 
-    def example(self, index: int, masks: bool = True, side: int = SIDE) -> Example:
+    def example(
+        self, index: int, masks: bool = True, side: int = SIDE, reduction: int = 1
+    ) -> Example:
+        """With a `reduction`, which only a JPEG can have, the truth is in the fewer pixels too."""
         record, truth = self.records[index], self.truth(index)
         if masks and self.has_masks:
             pairs = zip(self.masks(index), self.rows(index)["box"], strict=True)
             squares = [over_box(mask, box, record.size, side) for mask, box in pairs]
             truth = truth.replace(masks=np.array(squares, np.uint8).reshape(-1, side, side))
-        return Example(record.name, record.pixels(), truth)
+        if reduction > 1:
+            truth = truth.replace(boxes=truth.boxes / reduction, areas=None)
+        return Example(record.name, record.pixels(reduction), truth)
 
     def take(self, indices: Sequence[int] | np.ndarray) -> Self:
         """Those images, in that order."""

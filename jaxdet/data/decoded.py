@@ -1,4 +1,4 @@
-"""Keeping decoded training images, so that an epoch need not decode them again."""
+"""Decoding training images: at no more than the size that is needed, and once if they fit."""
 
 import functools
 import math
@@ -12,16 +12,38 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxdet.data import canvases
+from jaxdet.data.augment import greatest_zoom
 from jaxdet.data.dataset import Dataset, Example
 from jaxdet.data.tiles import tile_size
 from jaxdet.runtime import cache_dir, scratch_file
 
 
+def reductions(dataset: Dataset, data: ConfigDict) -> np.ndarray:
+    """For each image, by how much it is shrunk as it is decoded, which a JPEG is quicker for.
+
+    It keeps a pixel for each of the canvas's, however far the augmentations zoom in.
+    """
+    zoom = greatest_zoom(data.augment)
+    if data.resample != "opencv" or math.isinf(zoom):  # Another system's rule is to the pixel.
+        return np.ones(len(dataset), int)
+    canvas = np.max([canvases.extent(data), *canvases.multiscale(data)], 0)
+    spare = (dataset.sizes / (zoom * canvas)).min(1)
+    # Turned by its EXIF tag, an image might have its last, partial pixel first.
+    headers = (record.seen and record.seen.header for record in dataset.records)
+    is_plain = [bool(header and header.kind == "JPEG" and not header.rotated) for header in headers]
+    return np.where(is_plain, 2 ** np.log2(spare.clip(1, 8)).astype(int), 1)
+
+
 def cached_reader(dataset: Dataset, data: ConfigDict) -> Callable[[int], Example]:
-    read = functools.partial(dataset.example, masks=data.masks, side=data.mask_side)
-    if 3 * dataset.sizes.prod(1).sum() <= data.cache_mb * 2**20:
+    shrunk, tile = reductions(dataset, data), tile_size(data)
+
+    def read(index: int) -> Example:
+        return dataset.example(index, data.masks, data.mask_side, int(shrunk[index]))
+
+    if 3 * (dataset.sizes.prod(1) // shrunk**2).sum() <= data.cache_mb * 2**20:
         return functools.cache(lambda index: jax.tree.map(_read_only, read(index)))
-    return _OnDisk(dataset, read, tile_size(data)) if tile_size(data) else read
+    return _OnDisk(dataset, read, tile) if tile else read
 
 
 def _read_only(value: Any) -> Any:

@@ -97,13 +97,17 @@ def _decode(file: Blob, data: bytes, flags: int, size: Size) -> np.ndarray:
     return image
 
 
-def _rgb(file: Blob, data: bytes, rotate: bool, size: Size) -> np.ndarray:
+def _rgb(file: Blob, data: bytes, rotate: bool, size: Size, reduction: int = 1) -> np.ndarray:
     """Grey is repeated and alpha is dropped.
 
     A 16-bit image is scaled from the fewest of 8, 10, 12, 14 or 16 bits that hold its largest
     value, since cameras seldom fill the range.
     """
-    flags = cv2.IMREAD_COLOR | (0 if rotate else cv2.IMREAD_IGNORE_ORIENTATION)
+    flags = (
+        cv2.IMREAD_COLOR
+        | _REDUCED.get(reduction, 0)
+        | (0 if rotate else cv2.IMREAD_IGNORE_ORIENTATION)
+    )
     image = _decode(file, data, flags, size)
     if image.dtype == np.uint16:
         excess = max(0, int(image.max()).bit_length() - 8)
@@ -117,14 +121,18 @@ def read_image(file: Blob, max_megapixels: int) -> np.ndarray:
     return _rgb(file, data, True, _header(file, data, max_megapixels).stored)
 
 
-def read_annotated(file: Blob, size: Size, rotate: bool) -> np.ndarray:
-    """In the frame that has the annotated size; `rotate` decides where both have."""
-    data = _bytes(file)
+def read_annotated(file: Blob, size: Size, rotate: bool, reduction: int = 1) -> np.ndarray:
+    """In the frame that has the annotated size; `rotate` decides where both have.
+
+    A JPEG can be decoded at a `reduction` of 2, 4 or 8. Its sides are then rounded up.
+    """
+    data, wanted = _bytes(file), tuple(-(-side // reduction) for side in size)
     for choice in (rotate, not rotate):
-        if (image := _rgb(file, data, choice, size)).shape[:2] == size:
+        if (image := _rgb(file, data, choice, size, reduction)).shape[:2] == wanted:
             return image
+    height, width = (reduction * side for side in image.shape[:2])
     raise UnreadableImageError(
-        file, f"it is {image.shape[1]}x{image.shape[0]}, but is annotated as {size[1]}x{size[0]}"
+        file, f"it is {width}x{height}, but is annotated as {size[1]}x{size[0]}"
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import sparse
 
 from jaxdet.structs import Instances
 
@@ -39,6 +38,8 @@ def pieces(truth: Instances, found: Instances) -> Iterator[tuple[Instances, Inst
     if count * len(found.labels) <= _PIECE**2:
         yield truth, found
         return
+    from scipy import sparse  # It is slow to import, and few datasets need it.
+
     first, second, _ = near_pairs(objects.boxes, found.boxes, _NEAR)
     links = sparse.coo_array((np.ones(len(first)), (first, count + second)), (total, total))
     _, groups = sparse.csgraph.connected_components(links, directed=False)

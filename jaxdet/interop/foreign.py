@@ -9,13 +9,13 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors
 from jaxdet.errors import UserError
-from jaxdet.inference import abstract_variables
 from jaxdet.interop import state_dicts, torchvision
 from jaxdet.interop.darknet import training
 from jaxdet.interop.darknet import weights as darknet
 from jaxdet.interop.portable import bundle
 from jaxdet.interop.tfod import checkpoint as tf_checkpoint
 from jaxdet.interop.tfod import weights as tfod
+from jaxdet.tracing import abstract_variables
 from jaxdet.transfer import Weights, check_fit, mean_weights
 
 log = logging.getLogger(__name__)

@@ -17,11 +17,10 @@ from jaxtyping import Array, Float
 from jaxdet.errors import UserError, suggest
 from jaxdet.nets.forms import by_platform, convolution, normalization, pooling
 from jaxdet.nets.forms.window import Image, Padding, Window
-from jaxdet.nets.quantization import is_quantizing, quantized
+from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Decay, NonNegative
 from jaxdet.structs import Tensor
 
-Factors = tuple[Image, Float[Array, "i o"]]  # Of a matrix product.
 Activation = Callable[[Array], Array]
 ActivationName = Literal["relu", "relu6", "swish", "linear"]
 
@@ -78,8 +77,10 @@ def style_of(model: Mapping[str, Any], part: str) -> Style:
 
 def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:
     """The same sums as the plain one, in the form that the platform runs fastest."""
-    x, kernel = x.astype(style.dtype), kernel.astype(style.dtype)
-    if style.tuned and (form := convolution.cpu_form(x, kernel, window)):
+    # A CPU has bfloat16 for matrix products alone. XLA emulates the rest, at a third of the speed.
+    in_products = style.dtype == "bfloat16" and style.tuned and jax.default_backend() == "cpu"
+    x, kernel = (array.astype("float32" if in_products else style.dtype) for array in (x, kernel))
+    if style.tuned and (form := convolution.cpu_form(x, kernel, window, in_products)):
         return by_platform(form, convolution.plain, window, x, kernel)
     # Kept out of `platform_dependent`: inside any branch or loop, a CPU runs the gradient of the
     # plain convolution some 30 times slower.
@@ -92,26 +93,17 @@ def max_pool(x: Image, window: Window, style: Style) -> Image:
     return pooling.plain_max(x, window)
 
 
-def _pointwise_then_norm(x: Image, kernel: Array, *rest: Any) -> tuple[Image, Array, Array]:
-    return normalization.two_pass(convolution.plain(x, kernel[None, None], Window(1)), *rest)
-
-
-def normalize(
-    x: Image, scale: Array, bias: Array, style: Style, factors: Factors | None = None
-) -> tuple[Image, Array, Array]:
+def normalize(x: Image, scale: Array, bias: Array, style: Style) -> tuple[Image, Array, Array]:
     """Batch norm by the batch's own mean and variance, which are returned too."""
     count = x.size // x.shape[-1]
     unbiased = count / max(count - 1, 1)
     excess = unbiased if style.norm_unbiased else 1
-    scale, epsilon = scale / excess**0.5, style.norm_epsilon / excess
-    if not style.tuned:
-        y, mean, variance = normalization.plain(x, scale, bias, epsilon)
-    elif factors:
-        forms = normalization.widened, _pointwise_then_norm
-        y, mean, variance = by_platform(*forms, epsilon, *factors, scale, bias)
-    else:
+    arrays, epsilon = (x, scale / excess**0.5, bias), style.norm_epsilon / excess
+    if style.tuned:
         forms = normalization.two_pass, normalization.plain
-        y, mean, variance = by_platform(*forms, epsilon, x, scale, bias)
+        y, mean, variance = by_platform(*forms, epsilon, *arrays)
+    else:
+        y, mean, variance = normalization.plain(*arrays, epsilon)
     return y, mean, variance * (unbiased if style.norm_stores_unbiased else excess)
 
 
@@ -173,14 +165,8 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x: Image,
-        train: bool,
-        most_momentum: Tensor = None,
-        splits: int = 1,
-        factors: Factors | None = None,
+        self, x: Image, train: bool, most_momentum: Tensor = None, splits: int = 1
     ) -> Image:
-        """Given the `factors` of `x`, the first much narrower than it, training is faster."""
         shape, style = x.shape[-1:], self.style
         ones = nn.initializers.ones
         scale = self.param("scale", ones, shape) if style.norm_scale else jnp.ones(shape)
@@ -196,7 +182,7 @@ class BatchNorm(nn.Module):
                 "or leave train.frozen_norm on."
             )
         if splits == 1:
-            y, *batch = normalize(x, scale, bias, style, factors)
+            y, *batch = normalize(x, scale, bias, style)
         else:
             parts = x.reshape(splits, -1, *x.shape[1:])
             y, *each = jax.vmap(lambda part: normalize(part, scale, bias, style))(parts)
@@ -235,7 +221,7 @@ class ConvBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Image, train: bool) -> Image:
-        layer = Conv(
+        x = Conv(
             self.style,
             self.features,
             self.size,
@@ -246,17 +232,7 @@ class ConvBlock(nn.Module):
             self.separable,
             bias=None if self.norm else 0.0,
             name="conv",
-        )
-        y = layer(x)
+        )(x)
         if self.norm:
-            factors = (x, layer.variables["params"]["kernel"][0, 0]) if self._widens(x) else None
-            y = BatchNorm(self.style, name="norm")(y, train, factors=factors)
-        return self.activation(y) if self.activation else quantized(self, "output", y)
-
-    @nn.nowrap
-    def _widens(self, x: Image) -> bool:
-        """Whether it is one float32 product, to far more channels, over many more pixels still."""
-        is_product = (self.size, self.stride, self.groups, self.separable) == (1, 1, 1, False)
-        is_exact = self.style.dtype == x.dtype == "float32" and not is_quantizing()
-        pixels, width = x.size // x.shape[-1], x.shape[-1]
-        return is_product and is_exact and self.features >= 4 * width and pixels >= 100 * width
+            x = BatchNorm(self.style, name="norm")(x, train)
+        return self.activation(x) if self.activation else quantized(self, "output", x)

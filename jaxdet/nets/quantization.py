@@ -60,10 +60,6 @@ class _Pass:
 _current = contextvars.ContextVar[_Pass | None]("quantization", default=None)
 
 
-def is_quantizing() -> bool:
-    return _current.get() is not None
-
-
 def quantized(module: nn.Module, name: str, x: Array) -> Array:
     """An activation in a module, under `train.quantize`. Otherwise `x` itself.
 

@@ -21,6 +21,7 @@ Similarity = Callable[[Array, Array], Float[Array, "g n"]]
 Matcher = Callable[[Array, Array, Array], Int[Array, "n"]]
 
 _CHUNK = 32
+_UNROLLED = 8  # A CPU vectorises an argmax over no more rows.
 
 
 class Best(NamedTuple):
@@ -48,11 +49,13 @@ def best_pairs(
     def visit(so_far: tuple[Array, ...], rows: tuple[Array, ...]) -> tuple[tuple, tuple]:
         (best, row, is_peak), (boxes, real, first) = so_far, rows
         values = jnp.where(real[:, None], similarity(boxes, anchors), -jnp.inf)
-        row = jnp.where(values.max(0) > best, first + values.argmax(0), row)
+        for start in range(0, chunk, _UNROLLED):
+            few = values[start : start + _UNROLLED]
+            row = jnp.where(few.max(0) > best, first + start + few.argmax(0), row)
+            best = jnp.maximum(best, few.max(0))
         # Not equality: XLA may compute the two sides apart, and round them differently.
         is_peak |= ((values > 0) & (values >= (1 - 3e-7) * values.max(1, keepdims=True))).any(0)
-        of_rows = values.max(1), jax.vmap(argmax)(values)
-        return (jnp.maximum(best, values.max(0)), row, is_peak), of_rows
+        return (best, row, is_peak), (values.max(1), jax.vmap(argmax)(values))
 
     blank = jnp.zeros(len(anchors), jnp.int32)
     start = jnp.full(len(anchors), -jnp.inf), blank, blank.astype(bool)

@@ -23,7 +23,7 @@ def top_k(values: Float[Array, "n"], k: int) -> tuple[Float[Array, "k"], Int[Arr
 
     The `k` highest values lie in the `k` blocks of highest maximum, and a maximum is cheap.
     """
-    block = math.isqrt(len(values) // k)
+    block = _block(len(values), k)
     if block < _MIN_BLOCK:
         return _top_k(values, k)
     blocks = _in_blocks(values, block)
@@ -34,12 +34,18 @@ def top_k(values: Float[Array, "n"], k: int) -> tuple[Float[Array, "k"], Int[Arr
 
 def argmax(values: Float[Array, "n"]) -> Int[Array, ""]:
     """By blocks too. A CPU vectorises a maximum along a row, but not the search for its place."""
-    block = math.isqrt(len(values))
+    block = _block(len(values), 1)
     if block < _MIN_BLOCK:
         return values.argmax()
     blocks = _in_blocks(values, block)
     chosen = blocks.max(1).argmax()
     return block * chosen + blocks[chosen].argmax()
+
+
+def _block(count: int, k: int) -> int:
+    """A length that evens the two steps' work. One that divides the row spares a padded copy."""
+    even = math.isqrt(count // k)
+    return next((n for n in range(even, 3 * even) if even >= _MIN_BLOCK and count % n == 0), even)
 
 
 def _in_blocks(values: Array, block: int) -> Array:

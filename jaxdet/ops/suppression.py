@@ -78,7 +78,7 @@ def _by_tiles(
     slots = jnp.arange(max_output)
 
     def settle(tile: int, overlapping: Overlapping) -> tuple[Array, Array]:
-        def next_tile(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def next_tile(state: tuple) -> tuple:
             start, last, kept, count = state
             index = upcoming(start, last, tile)
             beaten = (overlapping(kept, index) & (slots < count)[:, None]).any(0)

@@ -18,8 +18,9 @@ from jax.extend import core
 from jaxdet.data import canvases
 from jaxdet.data.dataset import Example
 from jaxdet.errors import UserError, suggest
-from jaxdet.inference import Model, blank_images, checked_image, restyled
+from jaxdet.inference import Model, checked_image, restyled
 from jaxdet.structs import Tensor
+from jaxdet.tracing import blank_images
 
 _MARK = re.compile(r"<(.*?)>")
 

@@ -22,9 +22,14 @@ _AHEAD = 2  # Steps. An answer that was asked for so long ago is there when it i
 def fed(
     shares: grain.MapDataset[Batch], data: ConfigDict, check: Callable[[], None]
 ) -> Iterator[Iterator[Batch]]:
-    """What the loader or `check` raises in one process is raised in all, at one step."""
+    """What the loader or `check` raises in one process is raised in all, at one step.
+
+    Only the caller's thread touches a device. A GPU has steps queued, so each batch, still in
+    uint8, crosses to it while earlier ones are worked on.
+    """
     with prefetched(shares, data, check) as stream:
-        yield stream if jax.process_count() == 1 else _joined(stream)
+        place = functools.partial(jax.device_put, device=devices.by_image())
+        yield map(place, stream) if jax.process_count() == 1 else _joined(stream)
 
 
 def _joined(stream: Iterator[Batch]) -> Iterator[Batch]:

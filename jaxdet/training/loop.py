@@ -15,8 +15,8 @@ from jaxdet.data import loader
 from jaxdet.data.prefetching import prefetched
 from jaxdet.data.splits import SAMPLE
 from jaxdet.errors import UserError
-from jaxdet.inference import check_sizes
 from jaxdet.progress import Progress
+from jaxdet.tracing import check_sizes
 from jaxdet.training import checkpoints, provenance, resuming, start, stopping
 from jaxdet.training.feeding import fed
 from jaxdet.training.journal import Journal

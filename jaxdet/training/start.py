@@ -17,13 +17,13 @@ from jaxdet.data import canvases
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.opening import absolute
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import abstract_variables, blank_images
 from jaxdet.nets import pretrained
 from jaxdet.nets.backbones import BACKBONES
 from jaxdet.nets.freezing import check_patterns, frozen_paths, matches
 from jaxdet.nets.layers import style_of
 from jaxdet.nets.quantization import is_range
 from jaxdet.structs import Detector, Variables
+from jaxdet.tracing import abstract_variables, blank_images
 from jaxdet.training.checkpoints import Rows, read, read_variables
 from jaxdet.training.step import TrainState, abstract_state, initial_state, layout
 from jaxdet.training.workdir import Workdir

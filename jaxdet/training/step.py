@@ -12,10 +12,11 @@ from flax import struct
 from ml_collections import ConfigDict
 
 from jaxdet import devices
-from jaxdet.inference import abstract_variables, named_losses
+from jaxdet.engine import named_losses
 from jaxdet.nets.freezing import Path, frozen_paths
 from jaxdet.nets.layers import norm_options
 from jaxdet.structs import Batch, Detector, Scalars, Tensor, Variables
+from jaxdet.tracing import abstract_variables
 from jaxdet.training import optimizer
 
 

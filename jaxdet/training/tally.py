@@ -17,6 +17,10 @@ from jaxdet.training.step import TrainState
 _QUEUED = 2  # Steps. They keep a device busy; more would only make a signal wait.
 
 
+def _is_on_host() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 class Tally:
     """Nothing passes it that is not finite.
 
@@ -38,7 +42,7 @@ class Tally:
         self._unread.append(metrics)
         if len(self._unread) <= _QUEUED:
             return
-        if jax.default_backend() == "cpu":
+        if _is_on_host():
             # Reading costs nothing there. Kept, these tiny buffers would lie between the steps'
             # large ones, which glibc could then neither merge nor use again.
             self._read(leaving=_QUEUED)

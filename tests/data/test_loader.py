@@ -1,14 +1,16 @@
 import itertools
 
+import cv2
 import jax
 import numpy as np
 import pytest
 
 from jaxdet import open_dataset
 from jaxdet.data import loader
+from jaxdet.data.decoded import reductions
 from jaxdet.data.prefetching import prefetched
 from jaxdet.data.sampling import repeat_factors
-from tests.samples import in_memory, random_boxes, tiny_ssd
+from tests.samples import in_memory, random_boxes, tiny_ssd, write
 
 
 def numbered(counts):
@@ -123,3 +125,52 @@ def test_multi_scale_draws_a_size_every_ten_steps_and_ends_at_a_fixed_one():
     jax.tree.map(
         np.testing.assert_array_equal, batches[47:52], stream(numbered([1] * 3), config, 47, 5)
     )
+
+
+def test_no_batch_is_made_on_a_device(outlined):
+    config = tiny_ssd(data__masks=True, data__augment=("mosaic", "ssd_crop", "flip"))
+    dataset = open_dataset(outlined)
+    with jax.transfer_guard("disallow_explicit"):
+        batches = (
+            loader.train_batches(dataset, config)[0],
+            loader.eval_batches(dataset, config.data, 2)[0][0],
+        )
+    assert {type(leaf) for leaf in jax.tree.leaves(batches)} == {np.ndarray}
+
+
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
+    """A white box on black, at odd sizes: a large and a small JPEG, and a large PNG."""
+    root, rows = tmp_path_factory.mktemp("photographs"), ["filename,class,xmin,ymin,xmax,ymax"]
+    for name, scale in {"large.jpg": 8, "large.png": 8, "small.jpg": 1}.items():
+        image = np.zeros((70 * scale + 3, 90 * scale + 5), np.uint8)
+        x1, y1, x2, y2 = scale * np.array([11, 20, 60, 47]) + 1
+        image[y1:y2, x1:x2] = 255
+        cv2.imwrite(root / name, image)
+        rows.append(f"{name},box,{x1},{y1},{x2},{y2}")
+    return open_dataset(write(root / "train.csv", "\n".join(rows)).parent)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reduction"),
+    [
+        (dict(data__augment=("flip", "color_jitter")), 8),
+        (dict(data__augment=(dict(name="scale_jitter", scales=(0.5, 1.5)),)), 4),
+        (dict(data__augment=("ssd_crop",)), 2),
+        (dict(data__augment=(), data__multiscale__sides=(64, 256)), 2),
+        (dict(data__augment=("jitter_boxes",)), 1),
+        (dict(data__augment=(), data__resample="torchvision"), 1),
+    ],
+)
+def test_a_large_jpeg_is_decoded_no_smaller_than_it_may_be_shown(photographs, fields, reduction):
+    assert reductions(photographs, tiny_ssd(**fields).data).tolist() == [reduction, 1, 1]
+
+
+def test_a_reduced_jpeg_gives_the_batch_of_the_whole_one(photographs):
+    config = tiny_ssd(data__augment=(), train__batch_size=1)
+    reduced, whole = (loader.train_batches(photographs.take([i]), config)[0] for i in (0, 1))
+    np.testing.assert_allclose(reduced.truth.boxes, whole.truth.boxes, atol=0.5)
+    for batch in reduced, whole:
+        bright = batch.images[0, ..., 0] / 255
+        centre = [(bright * (place + 0.5)).sum() / bright.sum() for place in np.indices((64, 64))]
+        np.testing.assert_allclose(centre[::-1], batch.truth.boxes.reshape(2, 2).mean(0), atol=0.15)

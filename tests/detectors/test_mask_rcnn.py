@@ -2,6 +2,7 @@ import json
 import tracemalloc
 
 import cv2
+import jax
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
@@ -9,6 +10,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import jaxdet
+from jaxdet import detectors
+from jaxdet.data import loader
+from jaxdet.nets.forms import skipping
+from jaxdet.training import start
+from jaxdet.training.step import make_gradients
 from tests.samples import TINY_RCNN, flags, run
 
 pytestmark = pytest.mark.xdist_group("masks")
@@ -80,3 +86,18 @@ def test_an_object_without_a_mask_is_not_scored(outlined):
     assert truth.ignore.tolist() == [False, True]
     x, y, width, height = coco_mask.toBbox(masks[1])
     assert [x, y, x + width, y + height] == truth.boxes[1].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_skipping_the_padding_changes_no_loss_or_gradient(outlined, monkeypatch):
+    overrides = TINY | {"data.path": outlined}
+    dataset = jaxdet.open_dataset(outlined)
+    config = start.resolve(jaxdet.load_config("mask_rcnn", overrides), dataset, {})
+    detector, batch = detectors.build(config, 2), loader.train_batches(dataset, config)[0]
+    variables, results = start.initial_variables(config, detector), []
+    for chunk in 2, 99:  # Of the 8 rows that may be positives.
+        monkeypatch.setattr(skipping, "_CHUNK", chunk)
+        results.append(jax.jit(make_gradients(config, detector))(variables, batch, 0, 0))
+    assert abs(results[0][0]["mask"]["kernel"]).max() > 1e-3
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *results)

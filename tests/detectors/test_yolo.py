@@ -160,7 +160,8 @@ def test_prepared_variables_give_the_same_detections_and_follow_changes():
     untuned = override(config, {"model.style.tuned": False})
     [fast], [plain] = model.predict([image]), jaxdet.Model(untuned, variables).predict([image])
     assert (
-        "winograd" in model._running()["params"]["layers"]["003"] or jax.default_backend() != "cpu"
+        "winograd" in model._engine.prepared(model.variables)["params"]["layers"]["003"]
+        or jax.default_backend() != "cpu"
     )
     np.testing.assert_allclose(fast.scores, plain.scores, atol=1e-5)
     np.testing.assert_allclose(fast.boxes[:5], plain.boxes[:5], atol=1e-3)

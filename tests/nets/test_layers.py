@@ -6,31 +6,33 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdet.nets import forms, layers, winograd
+from jaxdet.nets import layers
+from jaxdet.nets.forms import convolution, skipping, winograd
 from jaxdet.nets.layers import Style, Window
 
 # Each case names the form that it must reach, so that none is compared with itself.
 CASES = [
-    ("_matmul_conv", Window(1), 8, 1),
-    ("_matmul_conv", Window(1, 2), 8, 1),
-    ("_matmul_conv", Window(3, 2), 8, 1),
-    ("_matmul_conv", Window(3, 2, padding="same"), 8, 1),
-    ("_unstrided_conv", Window(3), 8, 1),
-    ("_unstrided_conv", Window(3, dilation=3), 8, 1),
-    ("_unstrided_conv", Window(3, padding="valid"), 8, 1),
-    ("_unstrided_conv", Window(4, padding="same"), 8, 1),
-    ("_patch_conv", Window(4, 4, padding="same"), 3, 1),
-    ("_patch_conv", Window(2, 2, padding="valid"), 3, 1),
-    ("_depthwise_conv", Window(3), 6, 6),
-    ("_depthwise_conv", Window(3, 2), 6, 6),
-    ("_depthwise_conv", Window(5, 2, padding="same"), 6, 6),
-    ("_depthwise_conv", Window(3, dilation=2), 6, 6),
-    ("_depthwise_conv", Window(3, 2, padding="valid"), 6, 6),
-    ("_canonical_conv", Window(7, 2), 3, 1),
-    ("_canonical_conv", Window(3, 2, padding="same"), 3, 1),
-    ("_canonical_conv", Window(3, dilation=2), 3, 1),
-    ("_canonical_conv", Window(3), 3, 1),
-    ("_canonical_conv", Window(3, 2, padding="valid"), 1, 1),
+    ("_per_tap", Window(1), 8, 1),
+    ("_per_tap", Window(1, 2), 8, 1),
+    ("_per_tap", Window(3, 2), 8, 1),
+    ("_per_tap", Window(3, 2, padding="same"), 8, 1),
+    ("_unstrided", Window(3), 8, 1),
+    ("_unstrided", Window(3, dilation=3), 8, 1),
+    ("_unstrided", Window(3, padding="valid"), 8, 1),
+    ("_unstrided", Window(4, padding="same"), 8, 1),
+    ("_patches", Window(4, 4, padding="same"), 3, 1),
+    ("_patches", Window(2, 2, padding="valid"), 3, 1),
+    ("depthwise", Window(3), 6, 6),
+    ("depthwise", Window(3, 2), 6, 6),
+    ("depthwise", Window(5, 2, padding="same"), 6, 6),
+    ("depthwise", Window(3, dilation=2), 6, 6),
+    ("depthwise", Window(3, 2, padding="valid"), 6, 6),
+    ("_stem", Window(7, 2), 3, 1),
+    ("_stem", Window(3, 2, padding="same"), 3, 1),
+    ("_canonical", Window(3, dilation=2), 3, 1),
+    ("_stem", Window(3), 3, 1),
+    ("_stem", Window(3, 2, padding="valid"), 1, 1),
+    ("_canonical", Window(7, 4), 3, 1),
     (None, Window(3), 6, 2),
 ]
 
@@ -49,7 +51,7 @@ def test_tuned_convolution_equals_plain(form, window, channels, groups):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2, 15, 14, channels), np.float32)
     kernel = rng.standard_normal((window.size, window.size, channels // groups, 6), np.float32)
-    assert forms.cpu_conv(x, kernel, window) is (form and getattr(forms, form))
+    assert convolution.cpu_form(x, kernel, window) is (form and getattr(convolution, form))
     plain = value_and_gradients(lambda *a: layers.conv(*a, window, Style(tuned=False)), x, kernel)
     for dtype, tolerance in ("float32", 1e-5), ("bfloat16", 3e-2):
         tuned = value_and_gradients(
@@ -62,7 +64,7 @@ def test_tuned_convolution_equals_plain(form, window, channels, groups):
 def test_a_large_batch_gives_its_kernel_gradient_in_parts(monkeypatch):
     rng = np.random.default_rng(0)
     x, kernel = (rng.standard_normal(shape, np.float32) for shape in [(6, 5, 7, 8), (3, 3, 8, 4)])
-    monkeypatch.setattr(forms, "_MAX_ELEMENTS", x.size // 3)
+    monkeypatch.setattr(convolution, "_MAX_ELEMENTS", x.size // 3)
     tuned, plain = (
         value_and_gradients(lambda *a, t=t: layers.conv(*a, Window(3), Style(tuned=t)), x, kernel)
         for t in (True, False)
@@ -130,12 +132,46 @@ def test_padding_rules():
     assert Window(3, 2).pads(x) == [(1, 1), (1, 1)]
 
 
-@pytest.mark.parametrize("size", [(1, 1), (6, 7), (13, 4)])
-def test_winograds_convolution_is_the_plain_one(size):
+@pytest.mark.parametrize(("size", "tile"), [((1, 1), 2), ((6, 7), 2), ((13, 4), 2), ((3, 8), 4)])
+def test_winograds_convolution_is_the_plain_one(size, tile):
     rng = np.random.default_rng(0)
     x, kernel = (np.float32(rng.normal(size=shape)) for shape in ((2, *size, 5), (3, 3, 5, 4)))
-    ours = jax.jit(winograd.conv)(x, winograd.transformed(kernel))
-    np.testing.assert_allclose(ours, forms.plain_conv(x, kernel, forms.Window(3)), atol=1e-5)
+    ours = jax.jit(winograd.conv)(x, winograd.transformed(kernel, tile))
+    np.testing.assert_allclose(ours, convolution.plain(x, kernel, Window(3)), atol=1e-5 * tile)
+
+
+def test_a_large_convolution_takes_winograds_form_with_its_gradients():
+    rng = np.random.default_rng(0)
+    shapes = (2, 37, 46, 128), (3, 3, 128, 160)
+    x, kernel = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    assert convolution.cpu_form(x, kernel, Window(3)) is convolution._winograd
+    for other in Window(3, padding="valid"), Window(3, 2), Window(3, dilation=2):
+        assert convolution.cpu_form(x, kernel, other) is not convolution._winograd
+    tuned, plain = (
+        value_and_gradients(lambda *a, t=t: layers.conv(*a, Window(3), Style(tuned=t)), x, kernel)
+        for t in (True, False)
+    )
+    for ours, theirs in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max())
+
+
+def test_skipping_regions_changes_none_that_are_needed():
+    rng = np.random.default_rng(0)
+    x, weights = (rng.standard_normal(shape, np.float32) for shape in [(2, 70, 3), (3, 5)])
+    needed = np.zeros((2, 70), bool)
+    needed[0, :5] = needed[1, [20, 69]] = True
+
+    def skipped(x, weights):
+        return skipping.where_needed(lambda part: jnp.tanh(part @ weights), needed, x)
+
+    tuned, plain = (
+        value_and_gradients(lambda *a, f=f: f(*a) * needed[..., None], x, weights)
+        for f in (skipped, lambda x, weights: jnp.tanh(x @ weights))
+    )
+    for ours, theirs in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    with jax.default_device("cpu"):
+        assert not jax.jit(skipped)(x, weights)[:, 32:64].any()
 
 
 @pytest.mark.parametrize(("step", "momentum"), [(0, 0), (90, 0.9), (10**6, 0.997)])

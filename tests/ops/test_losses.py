@@ -81,3 +81,19 @@ def test_miner_keeps_positives_and_the_hardest_negatives():
         0,
         0,
     ]
+
+
+def test_the_softmax_loss_of_column_numbers_is_that_of_their_rows():
+    rng = np.random.default_rng(0)
+    logits, columns = 30 * rng.standard_normal((4, 9, 5), np.float32), rng.integers(0, 5, (4, 9))
+
+    @jax.jit
+    def with_derivatives(targets):
+        def losses(x):
+            return ops.softmax_loss(x, targets, temperature=2)
+
+        return *jax.jvp(losses, [logits], [logits**2]), jax.grad(lambda x: losses(x).std())(logits)
+
+    both = with_derivatives(columns), with_derivatives(np.eye(5, dtype=np.float32)[columns])
+    for ours, theirs in zip(*both, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max())

@@ -128,6 +128,23 @@ def test_both_forms_of_multiclass_nms_agree(own_boxes, settings, monkeypatch):
     jax.tree.map(same, cpu, gpu)
 
 
+@pytest.mark.parametrize("settings", [{}, dict(distance_power=0.6), dict(class_agnostic=True)])
+def test_tiles_keep_what_picking_one_by_one_keeps(settings, monkeypatch):
+    """A window that cuts nothing makes it pick. Many scores tie, across the ends of tiles too."""
+    monkeypatch.setattr(suppression, "_TILE", 8)
+    rng = np.random.default_rng(0)
+    boxes = random_boxes(rng, 3 * 700, extent=40).reshape(3, 700, 4)
+    scores = rng.integers(-8, 64, (3, 700, 4)) / 64 * np.array([1, 0.27, 0])[:, None, None]
+    scores[:, :2, 0] = np.nan
+    suppress = functools.partial(ops.multiclass_nms, iou_threshold=0.2, **settings)
+    tiled, picked = (
+        jax.jit(jax.vmap(functools.partial(suppress, window=window)))(boxes, scores)
+        for window in (None, np.array([0, 0, 99, 99]))
+    )
+    assert tiled.valid[0].sum() > 15
+    jax.tree.map(same, tiled, picked)
+
+
 @tfod_cases("nms")
 def test_multiclass_nms_agrees_with_tfod(case, arrays):
     fields = proto(case["config"])

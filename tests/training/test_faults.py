@@ -349,7 +349,7 @@ def test_a_disk_that_fills_up(blocks, tmp_path):
 
 LIMITED = """
 import resource, sys, psutil
-from jaxdet.cli import commands, main
+import jaxdet.cli.commands.train; from jaxdet.cli import main
 limit = psutil.Process().memory_info().data + 2**31
 resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 sys.exit(main.main())

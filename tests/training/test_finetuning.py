@@ -8,7 +8,7 @@ from flax import traverse_util
 import jaxdet
 from jaxdet import UserError, detectors
 from jaxdet.data import loader
-from jaxdet.inference import abstract_variables
+from jaxdet.tracing import abstract_variables
 from jaxdet.training import start
 from jaxdet.training.step import make_step
 from jaxdet.transfer import Weights, shapes, transfer

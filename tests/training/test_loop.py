@@ -1,9 +1,12 @@
+import contextlib
 import json
 import struct
+import threading
 
 import jax
 import numpy as np
 import pytest
+from jax._src.array import ArrayImpl
 from tensorboardX.proto.event_pb2 import Event
 
 import jaxdet
@@ -11,7 +14,8 @@ from jaxdet import UserError
 from jaxdet.data.dataset import Dataset, Record
 from jaxdet.evaluation import score
 from jaxdet.inference import Model
-from jaxdet.training import start
+from jaxdet.training import start, tally
+from jaxdet.training.monitoring import Monitor
 from jaxdet.training.programs import Program
 from jaxdet.training.workdir import Workdir
 from tests.exports import Item, export, items
@@ -226,3 +230,34 @@ def test_the_deterministic_mode_reaches_training_and_inference(is_on, monkeypatc
     monkeypatch.setattr(jax, "jit", noting)
     Program.of(tiny_ssd(train__deterministic=is_on, data__class_names="a"))
     assert asked == [is_on, is_on]
+
+
+def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
+    blocks, tmp_path, monkeypatch
+):
+    """The guard sees no read on a CPU, whose memory is the host's; so reads are counted too."""
+    guard, reads, seen = contextlib.ExitStack(), [], []
+    before, read = Monitor.before, ArrayImpl._value.fget
+
+    def watch(monitor, step, state, batch):
+        if step == 2:  # The first compiles.
+            guard.enter_context(jax.transfer_guard_host_to_device("disallow"))
+            guard.enter_context(jax.transfer_guard_device_to_host("disallow_explicit"))
+        if step == 8:
+            guard.close()
+        seen.append((isinstance(batch.images, jax.Array), str(batch.images.dtype), len(reads)))
+        before(monitor, step, state, batch)
+
+    def refuse_threads(*arguments, put=jax.device_put, **options):
+        assert threading.current_thread() is threading.main_thread()
+        return put(*arguments, **options)
+
+    monkeypatch.setattr(Monitor, "before", watch)
+    monkeypatch.setattr(jax, "device_put", refuse_threads)
+    monkeypatch.setattr(ArrayImpl, "_value", property(lambda x: reads.append(1) or read(x)))
+    monkeypatch.setattr(tally, "_is_on_host", lambda: False)
+    with guard:
+        jaxdet.train(tiny_ssd(blocks, train__steps=10, train__log_every=8), tmp_path)
+    assert len(set(seen[1:8])) == 1
+    assert seen[1][:2] == (True, "uint8")
+    assert seen[8][2] > seen[7][2]

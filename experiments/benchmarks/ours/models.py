@@ -1,10 +1,11 @@
 """jaxdet's side of the races of whole models, with the weights that the peer wrote."""
 
 import functools
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -18,9 +19,10 @@ import jaxdet
 from experiments.benchmarks import inputs
 from jaxdet import Batch, Instances, detectors, devices
 from jaxdet.detectors import ssd
-from jaxdet.inference import abstract_variables, blank_images, restyled
+from jaxdet.inference import restyled
 from jaxdet.nets.layers import BatchNorm, Conv
 from jaxdet.runtime import tune_process
+from jaxdet.tracing import abstract_variables, blank_images
 from jaxdet.training import start
 from jaxdet.training.step import abstract_state, make_step
 
@@ -31,6 +33,14 @@ _SGD = dict(name="sgd", learning_rate=0, weight_decay=1e-4, clip_norm=0)
 
 def device_peak() -> int | None:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def machine() -> Callable[[], dict[str, Any]]:
+    """A processor goes by the name that Linux has for it."""
+    device, info = jax.devices()[0], Path("/proc/cpuinfo").read_text()
+    names = re.findall(r"model name\s*: (.*)", info) if device.platform == "cpu" else []
+    kind = [*names, device.device_kind][0]
+    return lambda: dict(is_gpu=device.platform == "gpu", kind=kind, jax=jax.__version__)
 
 
 def batch_of(scenes: inputs.Scenes, mask_side: int = 0) -> Batch:
@@ -44,7 +54,7 @@ def batch_of(scenes: inputs.Scenes, mask_side: int = 0) -> Batch:
 
 def _ssdlite_variables(config: ConfigDict, arrays: dict[str, np.ndarray]) -> dict:
     """The peer's layers are named another way, but run in the order of ours."""
-    detector, order = detectors.build(config, len(config.data.class_names)), {}
+    detector, order = detectors.build(config, len(config.data.class_names)), dict[tuple, None]()
 
     def note(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         if isinstance(context.module, Conv | BatchNorm):
@@ -151,7 +161,7 @@ def flops(job: str, batch: int, **case: Any) -> Callable[[], float]:
             lowered = jax.jit(make_step(config, detector).__wrapped__).lower(state, data)
         else:
             lowered = jax.jit(forward).lower(state.variables, data.images, data.sizes)
-    return lambda: lowered.cost_analysis()["flops"]
+    return lambda: cast(dict, lowered.cost_analysis())["flops"]
 
 
 def peak_flops(dtype: str) -> Callable[[], float]:
@@ -174,8 +184,8 @@ def _ssd300(batch: int, classes: int) -> tuple[jaxdet.Detector, ssd.Outputs]:
     levels = ssd.ANCHORS.bind(config.model.anchors)(*cells, blank_images(config).shape[1:3])
     codes, logits = inputs.head_outputs(batch, classes)
     anchors = np.concatenate([level.reshape(-1, 4) for level in levels])
-    outputs = ssd.Outputs(codes, logits, np.broadcast_to(anchors, codes.shape))
-    return detector, jax.device_put(outputs)
+    arrays = jax.device_put((codes, logits, np.broadcast_to(anchors, codes.shape)))
+    return detector, ssd.Outputs(*arrays)
 
 
 def loss(batch: int, classes: int) -> Callable[[], list[float]]:
@@ -186,9 +196,8 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
     @devices.jit
     def gradients(outputs: ssd.Outputs, truth: Instances) -> tuple[jax.Array, tuple]:
         def total(codes: jax.Array, logits: jax.Array) -> jax.Array:
-            return sum(
-                detector.loss(outputs.replace(codes=codes, logits=logits), truth)[0].values()
-            )
+            terms, _ = detector.loss(outputs.replace(codes=codes, logits=logits), truth)
+            return terms["class"] + terms["box"]
 
         return jax.value_and_grad(total, (0, 1))(outputs.codes, outputs.logits)
 

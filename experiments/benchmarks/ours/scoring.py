@@ -11,7 +11,7 @@ from jaxdet.evaluation.coco import figures
 VERSION = "jaxdet"
 
 
-def score(images: int) -> Callable[[], list[float]]:
+def score(images: int) -> Callable[[], list]:
     boxes, labels, *found = inputs.coco_results(images)
     truths = [Instances(b, c, np.ones(len(c), bool)) for b, c in zip(boxes, labels, strict=True)]
     detections = [Instances(b, c, np.ones(len(c), bool), s) for b, c, s in zip(*found, strict=True)]

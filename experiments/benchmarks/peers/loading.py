@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-VERSION = f"torchvision {torchvision.__version__}"
+VERSION = f"torchvision {torchvision.__version__.partition('+')[0]}"
 BATCH = 8
 _TRANSFORMS = {
     "color_jitter": v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.02),

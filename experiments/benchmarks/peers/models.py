@@ -1,6 +1,7 @@
 """torchvision's side of the races of whole models. All weights are random, from one seed."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from experiments.benchmarks import inputs
 
-VERSION = f"torchvision {torchvision.__version__}"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VERSION = f"torchvision {torchvision.__version__.partition('+')[0]}"
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")  # That of jaxdet.
 _CANDIDATES = 500  # So many scores of an image pass a single-shot detector's threshold.
 # The networks. What lies between them has shapes that follow the data, and Python's loops.
 _COMPILED = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")

@@ -1,6 +1,7 @@
 """Augmentations: pure functions of an example and a generator. Resizing comes after them all."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,24 @@ def pipeline(sections: Sequence[Mapping[str, Any]], class_names: tuple[str, ...]
         return example
 
     return run
+
+
+def greatest_zoom(sections: Sequence[Mapping[str, Any]]) -> float:
+    """By how much they may enlarge part of an image. Infinite where one may count in pixels."""
+
+    def zoom(section: Mapping[str, Any]) -> float:
+        parameters = inspect.signature(AUGMENTATIONS.bind(section)).parameters
+        settings = {name: parameter.default for name, parameter in parameters.items()}
+        match section["name"]:
+            case "flip" | "zoom_out" | "color_jitter" | "hsv" | "greyscale":
+                return 1.0
+            case "scale_jitter":
+                return max(1, *settings["scales"]) * settings["aspect"] ** 0.5
+            case "ssd_crop":
+                return 1 / settings["min_scale"]
+        return math.inf
+
+    return math.prod(map(zoom, sections))
 
 
 def _bound(section: Mapping[str, Any]) -> tuple[Callable[..., Any], bool]:

@@ -37,7 +37,7 @@ def prepare(config: ConfigDict, variables: Variables) -> Variables:
     if not style.tuned or config.train.quantize.bits:
         return variables
     variables = folded(config.model, variables)
-    if (jax.default_backend(), style.dtype) == ("cpu", "float32"):
+    if jax.default_backend() == "cpu":
         for index in (i for i, layer in enumerate(config.model.layers) if _suits_winograd(layer)):
             own = variables["params"]["layers"][scope(index)]
             if own["kernel"].shape[2] >= _MIN_WIDTH:

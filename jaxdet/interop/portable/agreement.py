@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from jaxdet.interop.portable.function import Arrays
 
@@ -40,6 +39,8 @@ class Agreement(NamedTuple):
 
 def compare(ours: Arrays, theirs: Arrays, tolerance: Tolerance) -> Agreement:
     """Of two batches of padded detections, which are paired in any order."""
+    from scipy.optimize import linear_sum_assignment  # Every command would wait for its import.
+
     detections = same = 0
     for image in range(len(ours["valid"])):
         a, b = (

@@ -10,11 +10,11 @@ from ml_collections import ConfigDict
 from jaxdet import detectors
 from jaxdet.config import complete
 from jaxdet.config_files import Overrides
-from jaxdet.inference import abstract_variables
 from jaxdet.interop.tfod import checkpoint
 from jaxdet.interop.tfod.inputs import Paths
 from jaxdet.interop.tfod.names import VariablePath, foreign_names
 from jaxdet.interop.tfod.pipeline import Fields
+from jaxdet.tracing import abstract_variables
 
 
 def read_start(config: ConfigDict, train: Fields, paths: Paths, overrides: Overrides) -> None:

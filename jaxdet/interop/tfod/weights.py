@@ -16,12 +16,12 @@ from jaxdet.data.files import read_lines
 from jaxdet.data.formats.label_map import read_label_map
 from jaxdet.data.options import ReadOptions
 from jaxdet.errors import UserError, first_few
-from jaxdet.inference import abstract_variables
 from jaxdet.interop.class_names import class_columns, distinct, unnamed
 from jaxdet.interop.files import existing
 from jaxdet.interop.tfod.checkpoint import AVERAGE, Checkpoint
 from jaxdet.interop.tfod.names import foreign_names
 from jaxdet.nets.quantization import is_range
+from jaxdet.tracing import abstract_variables
 from jaxdet.transfer import Weights
 
 log = logging.getLogger(__name__)

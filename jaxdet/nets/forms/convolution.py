@@ -16,6 +16,7 @@ _MIN_WIDTH = 8  # On a thinner input, a dense convolution gains nothing from mat
 _RUN = 4  # Pixels of such an input that are taken together.
 _MAX_ELEMENTS = 2**24  # A kernel's gradient copies so much of a batch at a time.
 _TILE = 4  # The side of Winograd's tiles.
+_WORTH_WINOGRAD = 2**26  # Products of one tap.
 
 
 def plain(x: Image, kernel: Float[Array, "k k i o"], window: Window) -> Image:
@@ -77,14 +78,33 @@ def depthwise(x: Image, kernel: Array, window: Window) -> Image:
     return _multiply_add(x, kernel, window)
 
 
-def _per_tap(x: Image, kernel: Array, window: Window) -> Image:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product(x: Float[Array, "n i"], weights: Float[Array, "i o"], dtype: str) -> Array:
+    return jnp.dot(x.astype(dtype), weights.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _product_gradient(dtype: str, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """The narrower of `x` and `dy` is the one to transpose. The barrier makes XLA keep to that."""
+    x, weights = saved
+    dweights = x.T @ dy if x.shape[1] <= dy.shape[1] else lax.optimization_barrier(dy.T @ x).T
+    return _product(dy, weights.T, dtype).astype(x.dtype), dweights.astype(weights.dtype)
+
+
+_product.defvjp(lambda x, w, dtype: (_product(x, w, dtype), (x, w)), _product_gradient)
+
+
+def _per_tap(x: Image, kernel: Array, window: Window, dtype: str = "float32") -> Image:
     """A matrix product per tap; so just one for a 1x1 convolution."""
     taps, weights = window.taps(x), kernel.reshape(-1, *kernel.shape[2:])
     terms = [
-        jnp.dot(tap.reshape(-1, len(weight)), weight, preferred_element_type=jnp.float32)
+        _product(tap.reshape(-1, len(weight)), weight, dtype)
         for tap, weight in zip(taps, weights, strict=True)
     ]
     return functools.reduce(jnp.add, terms).astype(x.dtype).reshape(*taps[0].shape[:3], -1)
+
+
+def _per_tap_in_bfloat16(x: Image, kernel: Array, window: Window) -> Image:
+    return _per_tap(x, kernel, window, "bfloat16")
 
 
 def _unstrided_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
@@ -165,10 +185,10 @@ def _winograd(x: Image, kernel: Array, window: Window) -> Image:
 
 
 def _suits_winograd(x: Image, kernel: Array, window: Window) -> bool:
-    """Its sums must cost less than its products save, and so must transforming the kernel."""
-    is_usual = window[:3] == (3, 1, 1) and window.pads(x) == [(1, 1)] * 2 and x.dtype == "float32"
-    pixels, narrowest = x.size // x.shape[-1], min(kernel.shape[2:])
-    return is_usual and narrowest >= 64 and min(x.shape[1:3]) >= 3 * _TILE and pixels >= 1024
+    """The products that it saves must outweigh its sums, its padding and its compilation."""
+    is_usual = window[:3] == (3, 1, 1) and window.pads(x) == [(1, 1)] * 2
+    is_large = x.size * kernel.shape[3] >= _WORTH_WINOGRAD and x.size // x.shape[3] >= 1024
+    return is_usual and is_large and min(kernel.shape[2:]) >= 64 and min(x.shape[1:3]) >= 3 * _TILE
 
 
 def _patches(x: Image, kernel: Array, window: Window) -> Image:
@@ -180,17 +200,20 @@ def _patches(x: Image, kernel: Array, window: Window) -> Image:
     return (patches.reshape(-1, len(weights)) @ weights).reshape(b, rows, columns, -1)
 
 
-def cpu_form(x: Image, kernel: Array, window: Window) -> Callable[..., Image] | None:
+def cpu_form(
+    x: Image, kernel: Array, window: Window, in_bfloat16: bool = False
+) -> Callable[..., Image] | None:
     """The fastest form of this convolution on a CPU, unless that is the plain one."""
     inputs, outputs = kernel.shape[2:]
+    per_tap = _per_tap_in_bfloat16 if in_bfloat16 else _per_tap
     if inputs != x.shape[-1]:
         return depthwise if (inputs, outputs) == (1, x.shape[-1]) else None
     if window.size == 1:
-        return _per_tap
+        return per_tap
     if window.size == window.stride and window.dilation == 1:
         return _patches
     if inputs < _MIN_WIDTH:
         return _stem if window.dilation == 1 and window.stride <= 2 else _canonical
     if _suits_winograd(x, kernel, window):
         return _winograd
-    return _unstrided if window.stride == 1 else _per_tap
+    return _unstrided if window.stride == 1 else per_tap

@@ -49,20 +49,3 @@ def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[Image, A
 
 
 two_pass.defvjp(_forward, _backward)
-
-
-def widened(
-    x: Image, kernel: Float[Array, "i o"], scale: Array, bias: Array, epsilon: float
-) -> tuple[Image, Array, Array]:
-    """`plain` of `x @ kernel`, where that has several times the channels of `x`.
-
-    The product's statistics follow from the mean and covariance of `x`, and are folded into the
-    kernel. So neither they nor their gradient take a pass over the wide array.
-    """
-    rows = x.reshape(-1, x.shape[-1])
-    mean = rows.mean(0)
-    centred = rows - mean
-    covariance = centred.T @ centred / len(rows)
-    variance = jnp.maximum(((covariance @ kernel) * kernel).sum(0), 0)
-    y = centred @ (kernel * (scale * lax.rsqrt(variance + epsilon))) + bias
-    return y.reshape(*x.shape[:3], -1), *lax.stop_gradient((mean @ kernel, variance))

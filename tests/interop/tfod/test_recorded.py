@@ -13,13 +13,13 @@ import jaxdet
 from jaxdet import detectors
 from jaxdet.data import canvases, loader
 from jaxdet.data.dataset import Example
-from jaxdet.inference import abstract_variables
 from jaxdet.interop.tfod import layers
 from jaxdet.interop.tfod.checkpoint import Checkpoint
 from jaxdet.interop.tfod.pipeline import Pipeline
 from jaxdet.interop.tfod.weights import mapped
 from jaxdet.nets.backbones.base import luminance
 from jaxdet.structs import Instances
+from jaxdet.tracing import abstract_variables
 from jaxdet.training import optimizer
 from jaxdet.transfer import check_fit
 from tests.golden.tfod.seeded import inputs
