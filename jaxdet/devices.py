@@ -15,6 +15,11 @@ from jaxdet.errors import UserError
 _WORTH_SHARDING = 1024  # Numbers in an array.
 
 
+def is_host() -> bool:
+    """Whether the devices are the CPU itself, so that nothing crosses to reach them."""
+    return jax.default_backend() == "cpu"
+
+
 def mesh(local: bool = False) -> Mesh:
     """Of all devices, process by process, for training; or of this process's, for inference."""
     every = sorted(jax.devices(), key=lambda device: device.process_index)

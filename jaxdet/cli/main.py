@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import importlib
 import io
 import logging
@@ -71,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
     _quiet_libraries()
+    gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and free few.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class may have a name that it cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -28,8 +28,12 @@ def fed(
     uint8, crosses to it while earlier ones are worked on.
     """
     with prefetched(shares, data, check) as stream:
-        place = functools.partial(jax.device_put, device=devices.by_image())
-        yield map(place, stream) if jax.process_count() == 1 else _joined(stream)
+        if jax.process_count() > 1:
+            yield _joined(stream)
+        elif devices.is_host():
+            yield stream
+        else:
+            yield (jax.device_put(batch, devices.by_image()) for batch in stream)
 
 
 def _joined(stream: Iterator[Batch]) -> Iterator[Batch]:

@@ -39,6 +39,7 @@ class Monitor(contextlib.ExitStack):
                 self.callback(log.info, "The profiler's trace is in %s.", self._folder / "plugins")
                 self.enter_context(jax.profiler.trace(self._folder, create_perfetto_trace=True))
         if (period := self._train.histograms_every) and step % period == 0:
+            batch = jax.device_put(batch, devices.by_image())
             gradients, _ = self._gradients(state.variables, batch, state.step, state.seed)
             trees = devices.on_host({"weights": state.variables["params"], "gradients": gradients})
             arrays = flatten_dict(trees, sep="/")

@@ -17,10 +17,6 @@ from jaxdet.training.step import TrainState
 _QUEUED = 2  # Steps. They keep a device busy; more would only make a signal wait.
 
 
-def _is_on_host() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 class Tally:
     """Nothing passes it that is not finite.
 
@@ -42,7 +38,7 @@ class Tally:
         self._unread.append(metrics)
         if len(self._unread) <= _QUEUED:
             return
-        if _is_on_host():
+        if devices.is_host():
             # Reading costs nothing there. Kept, these tiny buffers would lie between the steps'
             # large ones, which glibc could then neither merge nor use again.
             self._read(leaving=_QUEUED)
@@ -70,7 +66,9 @@ class Tally:
 
     def _read(self, leaving: int = 0) -> Rows:
         count, first = len(self._unread) - leaving, self._step - len(self._unread) + 1
-        new = jax.tree.map(float, jax.device_get(self._unread[:count]))
+        unread = self._unread[:count]
+        unread = unread if devices.is_host() else jax.device_get(unread)  # All in one wait.
+        new = [{name: float(np.asarray(x)) for name, x in row.items()} for row in unread]
         for step, row in enumerate(new, first):
             broken = [name for name, value in row.items() if not math.isfinite(value)]
             self._stop_for(sorted(broken, key=lambda name: not name.startswith("loss/")), step)

@@ -10,11 +10,11 @@ from jax._src.array import ArrayImpl
 from tensorboardX.proto.event_pb2 import Event
 
 import jaxdet
-from jaxdet import UserError
+from jaxdet import UserError, devices
 from jaxdet.data.dataset import Dataset, Record
 from jaxdet.evaluation import score
 from jaxdet.inference import Model
-from jaxdet.training import start, tally
+from jaxdet.training import start
 from jaxdet.training.monitoring import Monitor
 from jaxdet.training.programs import Program
 from jaxdet.training.workdir import Workdir
@@ -255,7 +255,7 @@ def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
     monkeypatch.setattr(Monitor, "before", watch)
     monkeypatch.setattr(jax, "device_put", refuse_threads)
     monkeypatch.setattr(ArrayImpl, "_value", property(lambda x: reads.append(1) or read(x)))
-    monkeypatch.setattr(tally, "_is_on_host", lambda: False)
+    monkeypatch.setattr(devices, "is_host", lambda: False)
     with guard:
         jaxdet.train(tiny_ssd(blocks, train__steps=10, train__log_every=8), tmp_path)
     assert len(set(seen[1:8])) == 1
