@@ -9,10 +9,10 @@ from ml_collections import ConfigDict
 
 from jaxdet import detectors
 from jaxdet.data.augment import AUGMENTATIONS
-from jaxdet.data.geometry import Resample, ResizeMode
 from jaxdet.data.masks import SIDE
 from jaxdet.data.options import SourceOptions
 from jaxdet.data.pasting import PasteRule
+from jaxdet.data.placement import Resample, ResizeMode
 from jaxdet.errors import UserError, suggest
 from jaxdet.evaluation import ProtocolName
 from jaxdet.nets.rules import INITIALIZERS

@@ -7,8 +7,8 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from jaxdet.data.dataset import Dataset
-from jaxdet.data.geometry import Placement
 from jaxdet.data.images import Size
+from jaxdet.data.placement import Placement
 from jaxdet.data.tiles import tile_size
 
 _MULTIPLE = 32  # The coarsest stride of a backbone.

@@ -14,8 +14,9 @@ from jaxdet.data import canvases, tiles
 from jaxdet.data.augment import pipeline
 from jaxdet.data.dataset import Dataset, Example
 from jaxdet.data.decoded import cached_reader
-from jaxdet.data.geometry import Placement, crop
+from jaxdet.data.geometry import crop
 from jaxdet.data.images import Size
+from jaxdet.data.placement import Placement
 from jaxdet.data.sampling import Epoch, repeat_factors
 from jaxdet.errors import blaming, printable
 from jaxdet.structs import Batch

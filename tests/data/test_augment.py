@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from jaxdet import Instances, UserError
 from jaxdet.data.augment import AUGMENTATIONS, color, cropping, darknet, pipeline
 from jaxdet.data.dataset import Example
-from jaxdet.data.geometry import FILL, Placement, crop
+from jaxdet.data.geometry import FILL, crop
+from jaxdet.data.placement import Placement
 from tests.references import recorded
 
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from jaxdet import Instances
-from jaxdet.data.geometry import Placement
 from jaxdet.data.masks import over_box
 from jaxdet.data.pasting import Patch, patches
+from jaxdet.data.placement import Placement
 
 
 def bitmap(patch, size):

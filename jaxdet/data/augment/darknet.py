@@ -10,7 +10,8 @@ from numpy.random import Generator
 from jaxdet.data.augment.context import Context
 from jaxdet.data.augment.measures import size_of
 from jaxdet.data.dataset import Example
-from jaxdet.data.geometry import GREY, crop, resize
+from jaxdet.data.geometry import GREY, crop
+from jaxdet.data.placement import resize
 from jaxdet.parts import Fraction, NonNegative, Positive
 
 Jitter = Annotated[float, pydantic.Field(ge=0, lt=1)]

@@ -7,7 +7,8 @@ from numpy.random import Generator
 from jaxdet.data.augment.context import Context
 from jaxdet.data.augment.measures import Range, size_of
 from jaxdet.data.dataset import Example
-from jaxdet.data.geometry import crop, resize
+from jaxdet.data.geometry import crop
+from jaxdet.data.placement import resize
 from jaxdet.parts import Fraction, Positive
 from jaxdet.structs import Instances
 

@@ -11,7 +11,8 @@ from numpy.random import Generator
 
 from jaxdet.data.augment.measures import Range, areas, real_boxes, shared_areas
 from jaxdet.data.dataset import Example
-from jaxdet.data.geometry import crop, cut_masks, resize
+from jaxdet.data.geometry import crop, cut_masks
+from jaxdet.data.placement import resize
 from jaxdet.parts import Count, Fraction, Natural, OneOrMany, Positive, Settings
 
 Color = tuple[float, float, float] | tuple[()]  # Empty: the image's mean.
