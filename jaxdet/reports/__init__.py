@@ -22,8 +22,9 @@ from jaxdet.reports.page import render
 from jaxdet.sweeps import ranking
 from jaxdet.sweeps.folder import SweepFolder
 from jaxdet.training.checkpoints import saved_steps
+from jaxdet.training.durable import replace_file
 from jaxdet.training.eval_data import to_score
-from jaxdet.training.workdir import Workdir, replace_file
+from jaxdet.training.workdir import Workdir
 from jaxdet.version import __version__
 from jaxdet.viz import scores as charts
 

@@ -13,8 +13,9 @@ from jaxdet.config import as_plain
 from jaxdet.errors import UserError
 from jaxdet.sweeps.trials import Trial
 from jaxdet.training import checkpoints, stopping
+from jaxdet.training.durable import replace_file
 from jaxdet.training.journal import read_rows
-from jaxdet.training.workdir import Workdir, replace_file
+from jaxdet.training.workdir import Workdir
 
 FORMAT_VERSION = 1
 _ENDED = "ended.json"  # In the folder of a trial that was pruned or diverged.

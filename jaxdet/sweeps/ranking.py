@@ -8,9 +8,9 @@ import pandas as pd
 
 from jaxdet.sweeps.folder import Outcome, SweepFolder
 from jaxdet.sweeps.trials import Trial, identity, in_words, short_names, varying
+from jaxdet.training.durable import replace_file
 from jaxdet.training.journal import read_scores
 from jaxdet.training.stopping import criterion
-from jaxdet.training.workdir import replace_file
 from jaxdet.viz import scores as charts
 
 _BESIDE = ("AP50", "mask/AP")  # Figures that are shown too, where the trials have them.

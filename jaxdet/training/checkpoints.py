@@ -25,7 +25,8 @@ from jaxdet import devices
 from jaxdet.config import uses_average
 from jaxdet.errors import UserError, first_few
 from jaxdet.structs import Variables
-from jaxdet.training.workdir import Workdir, sync
+from jaxdet.training.durable import sync
+from jaxdet.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxdet.data.formats.record_files import Spool, TFRecordFile, framed
 from jaxdet.errors import UserError
-from jaxdet.training.workdir import append
+from jaxdet.training.durable import append
 
 
 class Events:

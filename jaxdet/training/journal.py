@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from jaxdet import hosts
+from jaxdet.training.durable import append, read_lines, sync, write_lines
 from jaxdet.training.events import Events
-from jaxdet.training.workdir import Workdir, append, read_lines, sync, write_lines
+from jaxdet.training.workdir import Workdir
 
 # TensorFlow's edges for a histogram: from 1e-12 to 1e20, each a tenth above the last.
 _EDGES = 1e-12 * 1.1 ** np.arange(774)

@@ -22,7 +22,8 @@ from jaxdet.config import as_plain, complete
 from jaxdet.config_files import files_run
 from jaxdet.data.dataset import Dataset
 from jaxdet.parts import watch_imports
-from jaxdet.training.workdir import Workdir, read_lines, write_lines
+from jaxdet.training.durable import read_lines, write_lines
+from jaxdet.training.workdir import Workdir
 from jaxdet.version import __version__
 
 _VARIABLES = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64", "NVIDIA_TF32_OVERRIDE")
