@@ -9,7 +9,7 @@ from jaxdet import hosts
 from jaxdet.cli.inputs import paths
 from jaxdet.data.files import opening
 from jaxdet.data.formats import coco_json
-from jaxdet.data.writers import coco
+from jaxdet.data.writers.coco_results import ResultsWriter
 from jaxdet.errors import UserError
 from jaxdet.training.workdir import Workdir
 
@@ -47,7 +47,7 @@ def write_scores(file: Path | None, scores: dict[str, float]) -> None:
         file.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
 
 
-def write_results(file: Path, results: coco.Results) -> None:
+def write_results(file: Path, results: ResultsWriter) -> None:
     """Every process calls this with its own share, and the main one writes them all."""
     others = hosts.on_each(lambda: b"" if hosts.is_main() else results.rows())
 

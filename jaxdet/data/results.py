@@ -17,7 +17,7 @@ from jaxdet.data.formats.coco_json import JsonFile, as_id
 from jaxdet.data.formats.coco_masks import as_mask
 from jaxdet.data.masks import Rle, as_rle
 from jaxdet.data.options import ReadOptions
-from jaxdet.data.writers.coco import category_ids
+from jaxdet.data.writers.coco_results import category_ids
 from jaxdet.data.writers.exported import image_ids
 from jaxdet.errors import UserError, first_few, printable
 from jaxdet.structs import Instances

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxdet.data.files import is_image
-from jaxdet.data.writers import coco, yolo
+from jaxdet.data.writers import yolo
+from jaxdet.data.writers.coco_results import result_rows
 from jaxdet.inference import Model
 from jaxdet.outputs import Output
 from jaxdet.prediction import video
@@ -83,9 +84,7 @@ class _Coco(_Rows):
 
     def rows(self, item: Item, found: Instances, masks: list | None) -> Iterable[dict[str, Any]]:
         image = self._ids.get(item.name, self._seen), item.name
-        return (
-            row | _frame(item) for row in coco.result_rows(image, found, self._categories, masks)
-        )
+        return (row | _frame(item) for row in result_rows(image, found, self._categories, masks))
 
 
 class _Yolo:

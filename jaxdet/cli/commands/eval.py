@@ -15,7 +15,8 @@ from jaxdet.cli.tables import print_model_scores, print_scores
 from jaxdet.config import complete
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import SAMPLE
-from jaxdet.data.writers import coco, valid
+from jaxdet.data.writers import valid
+from jaxdet.data.writers.coco_results import ResultsWriter
 from jaxdet.errors import UserError
 from jaxdet.inference import Model
 from jaxdet.interop.tfod.project import is_pipeline, read_project
@@ -60,7 +61,7 @@ def _score_model(flags: Namespace, results_file: Path | None) -> dict[str, float
     may_lack_labels = writes_detections and not (flags.json or flags.errors or flags.against)
     split, dataset = _to_score(flags, model, may_lack_labels)
     hosts.check_same({f"the split '{split}'": fingerprint(dataset)})
-    results = coco.Results(dataset) if results_file else None
+    results = ResultsWriter(dataset) if results_file else None
 
     def record(index: int, found: Instances) -> None:
         if results:

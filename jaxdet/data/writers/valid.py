@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from jaxdet.conventions import COCO_IDS
 from jaxdet.data.dataset import Dataset, Id
-from jaxdet.data.writers.coco import category_ids
+from jaxdet.data.writers.coco_results import category_ids
 from jaxdet.data.writers.exported import safe
 from jaxdet.structs import Instances
 
