@@ -95,30 +95,36 @@ def _joined(sources: Sequence[Source]) -> Source:
     )
 
 
+def _pooled(source: Source) -> Dataset:
+    """All the labelled splits as one. An image that is in two counts once."""
+    names = sorted(source.splits, key=rank)
+    names = [name for name in names if name in STANDARD] or names
+    parts = [part for part in map(source.read, names) if len(part.objects)]
+    if not parts:
+        raise UserError("data.divide: the dataset has no labels.")
+    pool, firsts = Dataset.joined(parts, source.class_names), dict[str, int]()
+    for index, record in enumerate(pool.records):
+        firsts.setdefault(str(record.file), index)
+    return pool.take([*firsts.values()])
+
+
 def _divided(source: Source, options: SourceOptions, seed: int) -> Source:
-    """All the labelled splits, pooled and drawn anew. An image that is in two counts once."""
+    """With its splits drawn anew, when the first of them is read."""
     shares = {n: s for n, s in zip(("train", "val", "test"), options.divide, strict=False) if s}
 
     @functools.cache
-    def drawn() -> dict[str, Dataset]:
-        names = sorted(source.splits, key=rank)
-        names = [name for name in names if name in STANDARD] or names
-        parts = [part for part in map(source.read, names) if len(part.objects)]
-        if not parts:
-            raise UserError("data.divide: the dataset has no labels.")
-        pool = Dataset.joined(parts, source.class_names)
-        firsts = {str(record.file): i for i, record in reversed([*enumerate(pool.records)])}
-        pool = pool.take(sorted(firsts.values()))
+    def drawn() -> tuple[Dataset, dict[str, list[int]]]:
+        pool = _pooled(source)
         lots = draw(pool, [*shares.values()][::-1], seed, options.group_by, copies_together=True)
-        blank = Oddities()  # They are told once, with the first split.
-        return {
-            name: dataclasses.replace(
-                pool.take(sorted(lot)), oddities=blank if n else pool.oddities
-            )
-            for n, (name, lot) in enumerate(zip(shares, lots[::-1], strict=True))
-        }
+        return pool, dict(zip(reversed(shares), lots, strict=True))
 
-    splits = {name: functools.partial(lambda name: drawn()[name], name) for name in shares}
+    @functools.cache
+    def read(name: str) -> Dataset:
+        pool, lots = drawn()
+        oddities = pool.oddities if name == next(iter(shares)) else Oddities()  # Told once.
+        return dataclasses.replace(pool.take(sorted(lots[name])), oddities=oddities)
+
+    splits = {name: functools.partial(read, name) for name in shares}
     return dataclasses.replace(source, splits=splits, parts={}, named="")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import grain
@@ -80,19 +80,18 @@ def image_names(dataset: Dataset, config: ConfigDict, step: int, share: range) -
     return [printable(dataset.records[index].name) for one in drawn for index in one.images]
 
 
-def _draws(dataset: Dataset, config: ConfigDict, share: range) -> grain.MapDataset:
-    """Images that share a canvas have their own sequence. Those take turns, by their lengths."""
-    data, counts, batch_size = config.data, dataset.box_counts(), config.train.batch_size
-    augment = pipeline(data.augment, dataset.class_names)
-    factors, read = repeat_factors(dataset, data.repeat_threshold), cached_reader(dataset, data)
-    whole = Epoch(factors)
+def _preparer(dataset: Dataset, config: ConfigDict, whole: Epoch) -> Callable[..., _Drawn]:
+    """The function that reads, augments and places one example. It mixes in images of `whole`."""
+    data, counts = config.data, dataset.box_counts()
+    augment, read = pipeline(data.augment, dataset.class_names), cached_reader(dataset, data)
     is_tiled = bool(tiles.tile_size(data))
 
     def prepare(
         epoch: Epoch, canvas: Size, turn: tuple[int, int], rng: np.random.Generator
     ) -> _Drawn:
         step, slot = turn
-        indices, canvas = [epoch.image(slot, rng)], canvases.drawn(config, step) or canvas
+        indices = [epoch.image(slot, rng)]
+        canvas = canvases.drawn(config, step) or canvas
 
         def another() -> Example:
             indices.append(whole.image(int(rng.integers(len(whole))), rng))
@@ -105,6 +104,15 @@ def _draws(dataset: Dataset, config: ConfigDict, share: range) -> grain.MapDatas
         # That of a large image says nothing about one tile.
         annotated = 0 if is_tiled else counts[indices].sum()
         return _Drawn(item, max(annotated, len(example.truth.labels)), indices)
+
+    return prepare
+
+
+def _draws(dataset: Dataset, config: ConfigDict, share: range) -> grain.MapDataset:
+    """Images that share a canvas have their own sequence. Those take turns, by their lengths."""
+    data, batch_size = config.data, config.train.batch_size
+    factors = repeat_factors(dataset, data.repeat_threshold)
+    prepare = _preparer(dataset, config, Epoch(factors))
 
     def rows(examples: grain.MapDataset, step: int) -> list[_Drawn]:
         # An example's generator follows from its place in the whole batch, whoever loads it.
@@ -162,7 +170,8 @@ def eval_batches(
         rows = padded_count(max(len(item.truth.labels) for item in items), distinct)
         return collate(items, rows, batch_size), views
 
-    groups = canvases.grouped([tile.window[:1:-1] for _, tile in pieces], data, pad_to)
+    windows = (tile.window for _, tile in pieces)
+    groups = canvases.grouped([(height, width) for _, _, width, height in windows], data, pad_to)
     return grain.MapDataset.concatenate(
         [
             grain.MapDataset.source(members.tolist())
