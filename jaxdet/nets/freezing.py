@@ -5,7 +5,7 @@ is a shell-style one, and covers all that lies under what it matches: `backbone`
 """
 
 import fnmatch
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -35,6 +35,13 @@ def check_patterns(field: str, patterns: Iterable[str], paths: Iterable[Path]) -
             depth = 1 + pattern.strip("/").count("/")
             names = dict.fromkeys("/".join(path[:depth]) for path in paths)
             raise UserError(f"{field}: '{pattern}' matches no variable. {suggest(pattern, names)}")
+
+
+def by_pattern(field: str, rules: Sequence[tuple[str, Any]], params: Variables) -> dict[Any, Any]:
+    """For each parameter that a rule's pattern matches, the value of the first such rule."""
+    paths = traverse_util.flatten_dict(params)
+    check_patterns(field, (pattern for pattern, _ in rules), paths)
+    return {path: x for pattern, x in reversed(rules) for path in paths if matches(pattern, path)}
 
 
 def _is_held(train: ConfigDict, norm: Path) -> bool:

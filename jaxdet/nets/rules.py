@@ -15,7 +15,7 @@ from flax import traverse_util
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from jaxdet.nets.freezing import check_patterns, matches
+from jaxdet.nets.freezing import by_pattern
 from jaxdet.parts import NonNegative, Parts, Positive
 from jaxdet.structs import Detector, Scalars, Variables
 
@@ -65,18 +65,12 @@ INITIALIZERS = Parts(
 )
 
 
-def _chosen(field: str, rules: Sequence[tuple[str, Any]], params: Variables) -> dict[Any, Any]:
-    paths = traverse_util.flatten_dict(params)
-    check_patterns(field, (pattern for pattern, _ in rules), paths)
-    return {path: x for pattern, x in reversed(rules) for path in paths if matches(pattern, path)}
-
-
 def with_initializers(detector: Detector, rules: Sequence[Mapping[str, Any]]) -> Detector:
     def init(key: Array, images: Array) -> Variables:
         variables = detector.init(key, images)
         flat = traverse_util.flatten_dict(variables["params"])
         pairs = [(rule["of"], rule) for rule in rules]
-        for path, rule in _chosen("init.rules", pairs, variables["params"]).items():
+        for path, rule in by_pattern("init.rules", pairs, variables["params"]).items():
             own = jax.random.fold_in(key, zlib.crc32("/".join(path).encode()))
             flat[path] = INITIALIZERS.bind(rule)(own, flat[path].shape)
         return variables | {"params": traverse_util.unflatten_dict(flat)}
@@ -91,7 +85,7 @@ def with_penalties(detector: Detector, train: ConfigDict) -> Detector:
         terms, metrics = detector.loss(*args, params=params, **kwargs)
         flat, total = traverse_util.flatten_dict(params), jnp.zeros(())
         for field, size in {"l1": jnp.abs, "l2": lambda x: jnp.square(x) / 2}.items():
-            for path, weight in _chosen(f"train.{field}", train[field], params).items():
+            for path, weight in by_pattern(f"train.{field}", train[field], params).items():
                 total += weight * size(flat[path]).sum() if weight else 0
         return terms | {"regularization": total}, metrics
 

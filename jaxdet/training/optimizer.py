@@ -9,7 +9,7 @@ import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jaxdet.nets.freezing import check_patterns, matches
+from jaxdet.nets.freezing import by_pattern
 from jaxdet.training import curves, policies
 
 # They live in the state, so changing them needs no new compilation.
@@ -78,14 +78,10 @@ def _multiply(factors: Sequence[tuple[str, float]]) -> optax.GradientTransformat
     """It comes last, so that a factor scales the decay too, as a lower rate would."""
 
     def scaled(updates: Any, _: Any) -> Any:
-        flat = traverse_util.flatten_dict(updates)
-        check_patterns("optimizer.multipliers", (pattern for pattern, _ in factors), flat)
-
-        def one(path: Any, update: Any) -> Any:
-            factor = next((factor for pattern, factor in factors if matches(pattern, path)), 1.0)
-            return None if update is None else factor * update
-
-        return traverse_util.path_aware_map(one, updates)
+        chosen = by_pattern("optimizer.multipliers", factors, updates)
+        return traverse_util.path_aware_map(
+            lambda path, x: None if x is None else chosen.get(path, 1.0) * x, updates
+        )
 
     return optax.stateless(scaled)
 
