@@ -119,11 +119,15 @@ def _curves(
     return precision, recall, [class_names[id - 1] for id in present]
 
 
+def envelope(hits: np.ndarray) -> np.ndarray:
+    """The best precision at or after each detection, from whether each, best first, is true."""
+    precision = np.cumsum(hits) / np.arange(1, len(hits) + 1)
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
 def precisions(hits: np.ndarray, objects: int, recalls: np.ndarray = RECALLS) -> np.ndarray:
-    """At each of the recalls, from whether each detection of a class, best first, is true."""
-    found = np.cumsum(hits)
-    envelope = np.maximum.accumulate((found / np.arange(1, len(hits) + 1))[::-1])[::-1]
-    return np.append(envelope, 0)[np.searchsorted(found / objects, recalls)]
+    """The envelope of one class at each of the recalls; 0 at those that it never reaches."""
+    return np.append(envelope(hits), 0)[np.searchsorted(np.cumsum(hits) / objects, recalls)]
 
 
 def summary(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdet.evaluation.coco import envelope
 from jaxdet.structs import Instances
 
 _FALSE, _TRUE, _DROPPED = 0, 1, -1
@@ -19,11 +20,8 @@ def _judge(truth: Instances, found: Instances, iou_threshold: float) -> np.ndarr
     areas = (objects[:, 2:] - objects[:, :2]).prod(1)
     for row in np.argsort(-found.scores, kind="stable"):
         box = found.boxes[row].astype(np.float64)
-        shared = (
-            (np.minimum(objects[:, 2:], box[2:]) - np.maximum(objects[:, :2], box[:2]))
-            .clip(0)
-            .prod(1)
-        )
+        sides = np.minimum(objects[:, 2:], box[2:]) - np.maximum(objects[:, :2], box[:2])
+        shared = sides.clip(0).prod(1)
         union = np.maximum(areas + (box[2:] - box[:2]).prod() - shared, 1e-12)
         iou = np.where(truth.labels == found.labels[row], shared / union, -1)
         best = iou.argmax()
@@ -35,13 +33,11 @@ def _judge(truth: Instances, found: Instances, iou_threshold: float) -> np.ndarr
 
 def _average_precision(hits: np.ndarray, objects: int, eleven_point: bool) -> float:
     """From whether each detection, best first, is true."""
-    found = np.cumsum(hits)
-    envelope = np.maximum.accumulate((found / np.arange(1, len(hits) + 1))[::-1])[::-1]
     if not eleven_point:
-        return float(envelope[hits].sum() / objects)
+        return float(envelope(hits)[hits].sum() / objects)
     # In whole numbers: a recall of 3/10 is below 3 * 0.1 in floating point.
-    reached = np.searchsorted(10 * found, np.arange(11) * objects)
-    return float(np.append(envelope, 0)[reached].mean())
+    reached = np.searchsorted(10 * np.cumsum(hits), np.arange(11) * objects)
+    return float(np.append(envelope(hits), 0)[reached].mean())
 
 
 def voc_scores(
@@ -78,8 +74,6 @@ def voc_scores(
     if not per_class:
         return {}
     if weighted:
-        return {
-            "AP": _average_precision(hits[objects[labels] > 0], objects.sum(), eleven_point),
-            **per_class,
-        }
+        pooled = _average_precision(hits[objects[labels] > 0], objects.sum(), eleven_point)
+        return {"AP": pooled, **per_class}
     return {"AP": float(np.mean(list(per_class.values()))), **per_class}
