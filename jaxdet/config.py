@@ -81,9 +81,8 @@ class DataSettings(SourceOptions):
     max_side: Side = 384  # Without a size: that of the median image, shrunk to fit this.
     multiscale: MultiscaleSettings = MultiscaleSettings()
     resize: ResizeMode = "stretch"
-    buckets: Annotated[int, pydantic.Field(ge=0, le=8)] = (
-        3  # Padded lengths, for `shorter_side`. 0: a square.
-    )
+    # Padded lengths, for `shorter_side`. 0: a square.
+    buckets: Annotated[int, pydantic.Field(ge=0, le=8)] = 3
     resample: Resample = "opencv"
     fill: Annotated[tuple[float, float, float] | tuple[()], OneOrMany] = ()  # The padding's colour.
     augment: Annotated[tuple[Annotated[Any, AUGMENTATIONS.check], ...], OneOrMany] = ("flip",)

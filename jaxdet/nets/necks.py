@@ -43,17 +43,13 @@ class ExtraLayers(nn.Module):
             strided = i < len(self.widths) - self.unpadded
             if not strided and min(maps[-1].values.shape[1:3]) < 3:
                 raise UserError("data.size is too small for the unpadded stages of model.neck.")
-            shrink = (
-                functools.partial(block, stride=2)
-                if strided
-                else functools.partial(block, padding="valid")
-            )
+            shrink = dict(stride=2) if strided else dict(padding="valid")
             x = block(half, 1, name=f"reduce{i}")(maps[-1].values, train)
             if self.separable:
-                x = shrink(half, groups=half, name=f"depthwise{i}")(x, train)
+                x = block(half, groups=half, name=f"depthwise{i}", **shrink)(x, train)
                 x = block(width, 1, name=f"extra{i}")(x, train)
             else:
-                x = shrink(width, name=f"extra{i}")(x, train)
+                x = block(width, name=f"extra{i}", **shrink)(x, train)
             maps.append(FeatureMap(x, 2 * maps[-1].stride))
         return maps
 

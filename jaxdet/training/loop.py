@@ -77,7 +77,7 @@ def train(
     """
     config, workdir, done, history = run.config, run.workdir, run.done, dict(run.history)
     steps, periods = config.train.steps, (config.train.checkpoint_every, config.train.keep_every)
-    if done >= steps or stopping.has_stalled(history, config):
+    if stopping.is_last(done, history, config):
         hosts.on_main(lambda: _leave_finished(run))
         return
     if is_hopeless(history):

@@ -135,9 +135,8 @@ def transferred(config: ConfigDict, fresh: Variables, weights: Weights) -> Varia
 def placed(config: ConfigDict, variables: Variables) -> TrainState:
     """The state of step 0, on the devices."""
     initial = functools.partial(initial_state, config)
-    return jax.jit(initial, out_shardings=layout(config, jax.eval_shape(initial, variables)))(
-        variables
-    )
+    shardings = layout(config, jax.eval_shape(initial, variables))
+    return jax.jit(initial, out_shardings=shardings)(variables)
 
 
 def resumed(

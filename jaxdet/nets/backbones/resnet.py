@@ -44,10 +44,9 @@ class _Residual(nn.Module):
         block = functools.partial(ConvBlock, self.style, activation=inner)
         if self.bottleneck:
             first, second = (self.stride, 1) if self.early_stride else (1, self.stride)
+            dilation = self.dilations[1 if self.early_stride else 0]
             y = block(self.width, 1, first, name="unit1")(x, train)
-            y = block(self.width, 3, second, self.dilations[self.early_stride], name="unit2")(
-                y, train
-            )
+            y = block(self.width, 3, second, dilation, name="unit2")(y, train)
             y = block(4 * self.width, 1, activation=None, name="unit3")(y, train)
         else:
             y = block(self.width, 3, self.stride, self.dilations[0], name="unit1")(x, train)
