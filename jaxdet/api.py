@@ -23,7 +23,6 @@ from jaxdet.interop.portable import bundle
 from jaxdet.interop.portable.agreement import Agreement
 from jaxdet.interop.tfod.project import is_pipeline, read_project
 from jaxdet.outputs import Output
-from jaxdet.parts import watch_imports
 from jaxdet.runtime import tune_process
 from jaxdet.tracing import abstract_variables, check_sizes
 from jaxdet.training import loop, planning
@@ -32,6 +31,7 @@ from jaxdet.training.eval_data import sample_images
 from jaxdet.training.start import stored_weights
 from jaxdet.training.workdir import Workdir
 from jaxdet.transfer import Weights, averaged, check_fit, only
+from jaxdet.user_code import watch_imports
 
 log = logging.getLogger(__name__)
 

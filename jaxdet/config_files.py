@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError, suggest
-from jaxdet.parts import allow_imports_from
+from jaxdet.user_code import allow_imports_from
 
 Overrides = Mapping[str, Any]
 

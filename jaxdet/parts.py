@@ -4,20 +4,17 @@ A part's settings are its keyword-only parameters, so its signature is the one p
 their names, types, ranges and defaults. A name with a dot is an import path into the user's code.
 """
 
-import contextlib
-import contextvars
 import functools
 import inspect
 import os
-import pkgutil
-import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import pydantic
 from ml_collections import ConfigDict
 
 from jaxdet.errors import UserError, suggest
+from jaxdet.user_code import import_named, is_import_path
 
 Count = Annotated[int, pydantic.Field(gt=0)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
@@ -58,8 +55,6 @@ PathText = Annotated[
     str, pydantic.BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)
 ]
 
-_watch = contextvars.ContextVar[tuple[set[str], Container[str] | None]]("watch")
-
 
 class Settings(pydantic.BaseModel):
     """The schema of a config section: its fields, their defaults and what they may hold."""
@@ -87,46 +82,6 @@ def explain(error: pydantic.ValidationError, owner: str) -> str:
     if fault["type"] == "missing":
         return f"{place} needs a value."
     return f"{place} is {fault['input']!r}. {fault['msg'].replace('Input should', 'It should')}."
-
-
-def is_import_path(name: str) -> bool:
-    return "." in name or ":" in name
-
-
-@contextlib.contextmanager
-def watch_imports(allowed: Container[str] | None = None) -> Iterator[set[str]]:
-    """Collect the import paths that configs name. With `allowed`, refuse all others unimported."""
-    seen: set[str] = set()
-    token = _watch.set((seen, allowed))
-    try:
-        yield seen
-    finally:
-        _watch.reset(token)
-
-
-def allow_imports_from(*folders: str) -> None:
-    """For when the user's own code is about to run, and no sooner.
-
-    Libraries try to import modules that they can do without, and the working directory may be
-    someone else's workdir.
-    """
-    sys.path += [folder for folder in folders if folder not in sys.path]
-
-
-def import_named(name: str) -> Any:
-    """The module or object at an import path."""
-    seen, allowed = _watch.get((set(), None))
-    if allowed is not None and name not in allowed:
-        raise UserError(
-            f"'{name}' is code outside jaxdet.\nIf you trust this model, add --trust_code "
-            "(trust_code=True), or give the run's --config again."
-        )
-    seen.add(name)
-    allow_imports_from(os.getcwd())
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"cannot import '{name}': {error}") from error
 
 
 class Parts:

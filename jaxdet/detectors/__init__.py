@@ -20,8 +20,8 @@ from jaxdet.errors import UserError, suggest
 from jaxdet.nets.freezing import with_frozen_norms
 from jaxdet.nets.quantization import with_quantization
 from jaxdet.nets.rules import with_initializers, with_penalties
-from jaxdet.parts import import_named, is_import_path
 from jaxdet.structs import Detector
+from jaxdet.user_code import import_named, is_import_path
 
 
 def builtin_names() -> list[str]:

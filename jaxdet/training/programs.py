@@ -8,9 +8,9 @@ from ml_collections import ConfigDict
 
 from jaxdet.config import as_plain
 from jaxdet.inference import Model
-from jaxdet.parts import is_import_path
 from jaxdet.training.optimizer import NUMBERS
 from jaxdet.training.step import make_step
+from jaxdet.user_code import is_import_path
 
 _KEPT = 4  # Programs. Each may hold hundreds of megabytes.
 

@@ -21,9 +21,9 @@ from ml_collections import ConfigDict
 from jaxdet.config import as_plain, complete
 from jaxdet.config_files import files_run
 from jaxdet.data.dataset import Dataset
-from jaxdet.parts import watch_imports
 from jaxdet.training.durable import read_lines, write_lines
 from jaxdet.training.workdir import Workdir
+from jaxdet.user_code import watch_imports
 from jaxdet.version import __version__
 
 _VARIABLES = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64", "NVIDIA_TF32_OVERRIDE")

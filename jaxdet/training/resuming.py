@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from jaxdet.config import as_plain, complete
 from jaxdet.errors import UserError, first_few
-from jaxdet.parts import watch_imports
 from jaxdet.training import provenance
 from jaxdet.training.journal import last_step
 from jaxdet.training.workdir import Workdir
+from jaxdet.user_code import watch_imports
 
 log = logging.getLogger(__name__)
 
