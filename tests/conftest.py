@@ -7,8 +7,10 @@ import filelock
 import hypothesis
 import jax
 import pytest
+from jaxlib import xla_client
 
 import jaxdet
+import jaxdet.devices
 from jaxdet.runtime import cache_dir, tune_process
 from tests.exports import PICTURE
 from tests.samples import write, write_outlined, write_voc
@@ -21,8 +23,9 @@ hypothesis.settings.load_profile("seeded")
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU rounds float32 otherwise.
 # Nor would it keep its sums in one order, or divide exactly, which an IoU at a threshold needs.
 _EXACT = "--xla_gpu_deterministic_ops=true --xla_backend_extra_options=-nvptx-prec-divf32=2"
-os.environ["XLA_FLAGS"] = f"{_EXACT} {os.environ.get('XLA_FLAGS', '')}"
+os.environ["XLA_FLAGS"] = _FLAGS = f"{_EXACT} {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share its memory.
+_OPTIONS = jaxdet.devices.compiler_options
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,6 +35,11 @@ def pytest_runtest_setup(item):
     is_on = marker is not None and marker.args != (False,)
     jax.config.update("jax_disable_most_optimizations", is_on)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_on))
+    # XLA's older code generator takes half the time. This process reads XLA_FLAGS once, here.
+    xla_client.CompileOptions().executable_build_options.debug_options  # noqa: B018
+    os.environ["XLA_FLAGS"] = _FLAGS + " --xla_cpu_use_fusion_emitters=false" * is_on
+    older = {"xla_cpu_use_fusion_emitters": False} if is_on else {}
+    jaxdet.devices.compiler_options = lambda *arguments: _OPTIONS(*arguments) | older
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,17 +46,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def measured(
-    groups: list[str], setting: races.Setting, seconds: float
+    groups: list[str], setting: races.Setting, seconds: float, at_once: int
 ) -> Iterator[Result | Figure]:
-    """A GPU's host has cores to spare, so several races compile there at once."""
-    at_once = max(1, (os.cpu_count() or 1) // 3) if setting.is_gpu else 1
+    """`at_once` races compile together."""
     every = [
         race for group in groups if group in races.GROUPS for race in races.GROUPS[group](setting)
     ]
     for start in range(0, len(every), at_once):
         yield from racing.run(every[start : start + at_once], seconds, setting.is_gpu)
     if "loop" in groups:
-        yield from figures.loop_shares(setting.scratch)
+        yield from figures.loop_shares(setting.scratch, None if setting.is_gpu else 5)
     if "start" in groups:
         yield from figures.start_up(setting.scratch)
     if "learning" in groups:
@@ -86,11 +85,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"Skipping {group}: --data has no {NEEDS[group]}.", file=sys.stderr)
             groups.remove(group)
 
-        title = f"JAX {machine['jax']} on {machine['kind']}, with {os.cpu_count()} cores"
+        cores = len(os.sched_getaffinity(0))
+        # A GPU's host has cores to spare. A race's processes take up to 10 GiB of the GPU.
+        at_once = max(1, min(cores // 2, machine["memory"] // (10 * 2**30)))
+        title = f"JAX {machine['jax']} on {machine['kind']}, with {cores} cores"
         report = Report(flags.output, title)
         setting = races.Setting(flags.peer_python, Path(scratch), flags.data, is_gpu, peaks)
         begun = set[str]()
-        for one in measured(groups, setting, flags.seconds or (2 if is_gpu else 8)):
+        for one in measured(groups, setting, flags.seconds or (2 if is_gpu else 8), at_once):
             if one.group not in begun:
                 report.forget(one.group)
                 begun.add(one.group)

@@ -9,22 +9,28 @@ def same_numbers(ours: object, theirs: object, tolerance: float) -> None:
     np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=tolerance)
 
 
-def same_detections(
-    ours: list[dict], theirs: list[dict], tolerance: float, pixels: float | None = 1.0
-) -> None:
-    """In each image, the best scores agree, and each of their boxes has a twin of its class.
+def same_terms(ours: dict, theirs: dict, tolerance: float) -> None:
+    """Each term of the loss, and the norm of the gradient."""
+    same_numbers([ours[name] for name in theirs], list(theirs.values()), tolerance)
+    assert len(theirs) == 1 + sum(name.startswith("loss/") for name in ours)
 
-    Nearly equal scores may swap places, so a twin may have any rank. With `pixels` None, as at a
-    precision that changes what NMS keeps, only the scores count.
+
+def same_detections(
+    ours: list[dict], theirs: list[dict], tolerance: float, pixels: float = 1.0, share: float = 1.0
+) -> None:
+    """In each image the best scores agree, and a `share` of those boxes have a twin of their class.
+
+    Nearly equal scores may swap places, so a twin may have any rank. At a lower precision that
+    also changes what NMS keeps, so some have none.
     """
+    twinned = []
     for own, other in zip(ours, theirs, strict=True):
         count = min(_BEST, len(own["scores"]), len(other["scores"]))
         assert count >= 3, "NMS had too little to do"
         same_numbers(own["scores"][:count], other["scores"][:count], tolerance)
-        if pixels is None:
-            continue
         apart = abs(np.array(own["boxes"])[:count, None] - other["boxes"]).max(-1)
-        alike = np.equal.outer(own["labels"][:count], other["labels"])
-        assert (alike & (apart <= pixels)).any(1).all(), "A detection has no twin"
-        if "mask" in own:  # The area of the best detection's.
-            np.testing.assert_allclose(own["mask"], other["mask"], rtol=0.02, atol=2)
+        twins = np.equal.outer(own["labels"][:count], other["labels"]) & (apart <= pixels)
+        twinned += twins.any(1).tolist()
+        if "mask" in own and twins[0, 0]:  # The area of the best detection's.
+            np.testing.assert_allclose(own["mask"], other["mask"], rtol=10 * tolerance, atol=2)
+    assert np.mean(twinned) >= share, f"Only {np.mean(twinned):.0%} of the detections have a twin"

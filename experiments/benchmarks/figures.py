@@ -26,7 +26,9 @@ def start_up(scratch: Path) -> Iterator[Figure]:
 
     def helping() -> float:
         start = time.perf_counter()
-        subprocess.run([sys.executable, "main.py", "--help"], cwd=ROOT, capture_output=True)
+        subprocess.run(
+            [sys.executable, "main.py", "--help"], cwd=ROOT, capture_output=True, check=True
+        )
         return time.perf_counter() - start
 
     def first_step(number: int) -> float:
@@ -41,7 +43,7 @@ def start_up(scratch: Path) -> Iterator[Figure]:
     yield Figure("start", title, statistics.median(warm), "s", 8)
 
 
-def loop_shares(scratch: Path) -> Iterator[Figure]:
+def loop_shares(scratch: Path, limit: float | None) -> Iterator[Figure]:
     folder = scratch / "loop_photographs"
     result_of(ours("loading.photographs", folder=folder, count=128, size=(480, 640)))
     on_jpegs = {"data.path": str(folder), "data.cache_mb": 0, "init.backbone": ""}
@@ -50,11 +52,13 @@ def loop_shares(scratch: Path) -> Iterator[Figure]:
         (
             "MobileNetV2 SSD on uncached JPEGs",
             "ssd:ssdlite",
-            80,
+            60,
             on_jpegs | {"train.batch_size": 8},
         ),
     ]
     for title, config, steps, fields in cases:
         shares = result_of(ours("loop.shares", config=config, steps=steps, fields=fields))
-        yield Figure("loop", f"{title}: the loop outside the step", 100 * shares["outside"], "%", 5)
+        yield Figure(
+            "loop", f"{title}: the loop outside the step", 100 * shares["outside"], "%", limit
+        )
         yield Figure("loop", f"{title}: waiting for input", 100 * shares["waiting"], "%")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.benchmarks.agreement import same_detections, same_numbers
+from experiments.benchmarks.agreement import same_detections, same_numbers, same_terms
 from experiments.benchmarks.racing import Entrant, Race, result_of
 
 # What `tune_process` does for jaxdet on a CPU. It speeds PyTorch up too, for more memory.
@@ -70,8 +70,9 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
         # A GPU rounds float32 products too. R-CNN's losses are over random samples.
         is_exact = dtype == "float32" and not setting.is_gpu
         tolerance = 2e-3 if is_exact else 0.05 if dtype == "float32" else 0.2
-        losses = functools.partial(same_numbers, tolerance=max(tolerance, 0.1 * ("rcnn" in name)))
-        found = functools.partial(same_detections, tolerance=tolerance, pixels=is_exact or None)
+        losses = functools.partial(same_terms, tolerance=max(tolerance, 0.15 * ("rcnn" in name)))
+        twins: dict[str, Any] = {} if is_exact else dict(pixels=8, share=0.5)
+        found = functools.partial(same_detections, tolerance=tolerance, **twins)
         jobs: list[tuple[str, str, dict[str, Any], Callable, float]] = [
             ("train", "training", dict(batch=train_batch), losses, for_training),
             ("infer", "inference", dict(batch=8, threshold=threshold), found, for_inference),

@@ -67,6 +67,8 @@ def _duration(side: Side) -> str:
 def race_row(result: Result) -> list[str]:
     (low, ratio, high), ours, peer = result.ratios(), result.ours, result.peer
     verdict = "" if result.target is None else "met" if ratio >= result.target else "missed"
+    is_judged = result.target and ", training" in result.title  # No more memory than the peer.
+    memory = "" if not is_judged else ", met" if ours.memory <= peer.memory else ", missed"
     return [
         result.title,
         _duration(ours),
@@ -75,7 +77,7 @@ def race_row(result: Result) -> list[str]:
         f"{ratio:.2f} ({low:.2f} to {high:.2f})",
         verdict and f"{result.target:g}, {verdict}",
         f"{ours.compiling:.0f} / {peer.compiling:.0f}",
-        f"{ours.memory >> 20:,} / {peer.memory >> 20:,}",
+        f"{ours.memory >> 20:,} / {peer.memory >> 20:,}" + memory,
         f"{result.share_of_peak:.1%}" if result.share_of_peak else "",
     ]
 

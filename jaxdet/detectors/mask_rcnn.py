@@ -19,7 +19,7 @@ from jaxdet.devices import per_image
 from jaxdet.errors import UserError
 from jaxdet.nets.forms.skipping import where_needed
 from jaxdet.nets.layers import Image, Style
-from jaxdet.nets.region_heads import MASK_HEADS
+from jaxdet.nets.region_heads import MASK_HEADS, MaskHead, ResizedMaskHead
 from jaxdet.ops.matching import MATCHERS
 from jaxdet.ops.pooling import POOLERS
 from jaxdet.parts import NonNegative
@@ -98,14 +98,15 @@ class Network(faster_rcnn.Network):
     def _mask_logits(self, crops: Array, objects: Instances) -> Float[Array, "b r m m"]:
         style = Style(**self.model.style)
         head = MASK_HEADS.bind(self.model.mask_head)(style, self.classes, name="mask")
-        is_stateless = not self.is_initializing() and head.variables.keys() == {"params"}
+        # A head of the user's own may draw random numbers, or mix its regions.
+        is_pure = type(head) in (MaskHead, ResizedMaskHead) and head.variables.keys() == {"params"}
         pure = functools.partial(head.clone().apply, head.variables)
 
         def logits(head: Callable[..., Array], crops: Array, labels: Array) -> Array:
             flat = head(crops.reshape(-1, *crops.shape[2:]), labels.ravel())
             return flat.reshape(*labels.shape, *flat.shape[1:])
 
-        if not (style.tuned and is_stateless):
+        if self.is_initializing() or not (style.tuned and is_pure):
             return logits(head, crops, objects.labels)
         # Most rows are negatives in training, and padding in inference.
         needed = objects.valid & (objects.labels >= 0)

@@ -14,6 +14,7 @@ import pydantic
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxdet import devices
 from jaxdet.errors import UserError, suggest
 from jaxdet.nets.forms import by_platform, convolution, normalization, pooling
 from jaxdet.nets.forms.window import Image, Padding, Window
@@ -78,7 +79,7 @@ def style_of(model: Mapping[str, Any], part: str) -> Style:
 def conv(x: Image, kernel: Float[Array, "k k i o"], window: Window, style: Style) -> Image:
     """The same sums as the plain one, in the form that the platform runs fastest."""
     # A CPU has bfloat16 for matrix products alone. XLA emulates the rest, at a third of the speed.
-    in_products = style.dtype == "bfloat16" and style.tuned and jax.default_backend() == "cpu"
+    in_products = style.dtype == "bfloat16" and style.tuned and devices.is_host()
     x, kernel = (array.astype("float32" if in_products else style.dtype) for array in (x, kernel))
     if style.tuned and (form := convolution.cpu_form(x, kernel, window, in_products)):
         return by_platform(form, convolution.plain, window, x, kernel)

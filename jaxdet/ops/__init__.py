@@ -18,8 +18,9 @@ from jaxdet.ops.pooling import crop_and_resize, pyramid_levels, roi_align
 from jaxdet.ops.proposals import propose
 from jaxdet.ops.ranking import keep_top_k
 from jaxdet.ops.sampling import balanced_sample, mine_hard_examples
-from jaxdet.ops.suppression import multiclass_nms, nms, vote_boxes
+from jaxdet.ops.suppression import multiclass_nms, nms
 from jaxdet.ops.targets import Targets, assign_targets
+from jaxdet.ops.voting import vote_boxes
 
 __all__ = [
     "IGNORED",

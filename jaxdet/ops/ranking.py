@@ -44,7 +44,7 @@ def argmax(values: Float[Array, "n"]) -> Int[Array, ""]:
 
 def _block(count: int, k: int) -> int:
     """A length that evens the two steps' work. One that divides the row spares a padded copy."""
-    even = math.isqrt(count // k)
+    even = math.isqrt(count // k) if k else 0
     return next((n for n in range(even, 3 * even) if even >= _MIN_BLOCK and count % n == 0), even)
 
 
@@ -61,6 +61,8 @@ def keep_top_k(
     scores: Float[Array, "... n"], k: int, floor: float = -math.inf
 ) -> Float[Array, "... n"]:
     """All but the `k` highest of each row become 0, as do those that are not above `floor`."""
+    if not (k and scores.size):
+        return jnp.zeros_like(scores)
     rows = jnp.where(scores > floor, scores, -jnp.inf).reshape(-1, scores.shape[-1])
     k = min(k, rows.shape[1])
 
@@ -82,7 +84,7 @@ def keep_top_k(
 
     values, places = platforms.choose(crowded_rows, lambda: jax.vmap(last_kept)(rows))
     is_dropped = is_after(rows, values[:, None], places[:, None]) | (rows == -jnp.inf)
-    return jnp.where(is_dropped, 0, rows).reshape(scores.shape)
+    return jnp.where(is_dropped.reshape(scores.shape), 0, scores)
 
 
 def ahead_of(values: Float[Array, "n"], among: Bool[Array, "n"], rank: Array) -> Bool[Array, "n"]:

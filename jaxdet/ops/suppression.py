@@ -5,20 +5,22 @@ A box falls to a kept one when their IoU is above the threshold. Of equal scores
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdet.ops import platforms
+from jaxdet.ops import picking, platforms
 from jaxdet.ops.boxes import area, center_distance, clip, iou, pairwise_iou
-from jaxdet.ops.ranking import argmax, is_after, top_k
+from jaxdet.ops.picking import Picks
+from jaxdet.ops.ranking import is_after, top_k
 from jaxdet.parts import Fraction, Natural, NonNegative, Settings
 from jaxdet.structs import Instances
 
 _TILE, _WIDE_TILE = 256, 1024
+_MOST_RANKED = 8192  # Each tile takes a pass over all the scores, so their number is bounded.
 Overlapping = Callable[[Int[Array, "a"], Int[Array, "b"]], Bool[Array, "a b"]]
 
 
@@ -111,28 +113,32 @@ def _by_tiles(
     )
 
 
-@jax.custom_batching.custom_vmap
-def _any_image(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """Under `vmap`, one flag for the whole batch.
+def _ranked_by_tiles(
+    by_class: Float[Array, "c n"],
+    overlapping: Overlapping,
+    one_by_one: Callable[[Array], Picks],
+    max_detections: int,
+) -> Picks:
+    """Each tile is the next best of all the classes' scores, so they are never sorted."""
+    flat, count = by_class.ravel(), (by_class > -jnp.inf).sum(1, jnp.float32).sum(dtype=int)
 
-    A loop whose condition differs between images copies all its state on every turn.
-    """
-    return flag
+    def upcoming(start: Array, last: Array, tile: int) -> Array:
+        is_left = (start == 0) | is_after(flat, flat[last], last)
+        return top_k(jnp.where(is_left, flat, -jnp.inf), tile)[1]
 
-
-@_any_image.def_vmap
-def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_image(flags.any()), False
-
-
-class _Picking(NamedTuple):
-    scores: Float[Array, "c n"]  # -inf once picked or suppressed.
-    top: Float[Array, "c"]  # Each class's highest remaining score.
-    # Those of the class whose turn it is. Read within that turn, they would make XLA copy `scores`.
-    row: Float[Array, "n"]
-    picked: Int[Array, "c"]
-    total: Int[Array, ""]
-    found: tuple[Array, Array, Array]  # Anchors, classes and scores.
+    most = max(_MOST_RANKED, 8 * max_detections)
+    kept, valid = _by_tiles(upcoming, len(flat), count.clip(max=most), overlapping, max_detections)
+    labels, anchors = jnp.divmod(kept, by_class.shape[1])
+    picks = Picks(anchors, labels, jnp.where(valid, flat[kept], 0), valid)
+    if len(flat) <= most:
+        return picks
+    is_unfinished = platforms.any_image((count > most) & ~valid.all())
+    # An ONNX model runs both branches. With no candidates, this one ends at once.
+    return lax.cond(
+        is_unfinished,
+        lambda: one_by_one(jnp.where(is_unfinished, by_class, -jnp.inf)),
+        lambda: picks,
+    )
 
 
 def multiclass_nms(
@@ -150,10 +156,8 @@ def multiclass_nms(
 ) -> Instances:
     """The best detections after NMS within each class, best first.
 
-    Each turn picks the best remaining score of any class and suppresses within that class. The cost
-    so follows `max_detections`, not the number of classes, and no top-k has to come first. A GPU
-    sorts the scores of all classes and goes on as `nms` does, unless they are very many or
-    `window`, `max_per_class` or `soft_sigma` applies.
+    The best candidates are settled a tile at a time, as in `nms`. Under `window`, `max_per_class`
+    or `soft_sigma`, or where thousands of candidates leave too few, they are picked one by one.
 
     Args:
         window: Results are clipped to it after suppression, and dropped if that empties them.
@@ -182,101 +186,32 @@ def multiclass_nms(
         apart = jnp.log(center_distance(a, b))  # A CPU's `pow` is not vectorised.
         return jnp.maximum(iou(a, b) - jnp.exp(distance_power * apart), 0)
 
-    def unfinished(state: _Picking) -> Array:
-        return _any_image((state.total < max_detections) & (state.top.max() > -jnp.inf))
-
-    def pick(state: _Picking) -> _Picking:
-        label = state.top.argmax()
-        row, rivals = state.row, boxes if boxes.ndim == 2 else boxes[:, label]
-        index = argmax(row)
-        real = row[index] > -jnp.inf
-        if window is not None:
-            real &= area(clip(rivals[index], window)) > 0
-        slot = jnp.where(real, state.total, max_detections)
-        index_out, label_out, score_out = (
-            platforms.put(out, slot, value)
-            for out, value in zip(state.found, (index, label, row[index]), strict=True)
-        )
-        overlap, picked = overlap_of(rivals[index], rivals), state.picked.at[label].add(1)
-        if soft_sigma:
-            row, gone = candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma))), jnp.bool(False)
-        else:
-            gone = overlap > iou_threshold
-        if max_per_class and not class_agnostic:
-            gone |= picked[label] >= max_per_class
-        row = jnp.where(gone | (jnp.arange(len(row)) == index), -jnp.inf, row)
-        top, rest = state.top.at[label].set(row.max()), state.scores.at[label].set(row)
-        return _Picking(
-            rest,
-            top,
-            rest[top.argmax()],
-            picked,
-            state.total + real,
-            (index_out, label_out, score_out),
-        )
-
-    def boxes_of(index: Array, labels: Array) -> Array:
-        return boxes[index] if boxes.ndim == 2 else boxes[index, labels]
-
-    def one_by_one() -> tuple[Array, ...]:
-        blank, picked = jnp.zeros(max_detections, jnp.int32), jnp.zeros(len(by_class), jnp.int32)
-        top, nothing = by_class.max(1), (blank, blank, blank.astype(jnp.float32))
-        start = _Picking(by_class, top, by_class[top.argmax()], picked, jnp.int32(0), nothing)
-        end = lax.while_loop(unfinished, pick, start)
-        return *end.found, jnp.arange(max_detections) < end.total
+    def boxes_of(anchors: Any, labels: Array) -> Array:
+        return boxes[anchors] if boxes.ndim == 2 else boxes[anchors, labels]
 
     def overlapping(a: Array, b: Array) -> Array:
         (own, i), (other, j) = jnp.divmod(a[:, None], len(boxes)), jnp.divmod(b, len(boxes))
         return (own == other) & (overlap_of(boxes_of(i, own), boxes_of(j, other)) > iou_threshold)
 
-    def upcoming(start: Array, last: Array, tile: int) -> Array:
-        flat = by_class.ravel()
-        is_left = (start == 0) | is_after(flat, flat[last], last)
-        return top_k(jnp.where(is_left, flat, -jnp.inf), tile)[1]
+    def after(row: Array, anchor: Array, label: Array) -> Array:
+        overlap = overlap_of(boxes_of(anchor, label), boxes_of(slice(None), label))
+        if soft_sigma:
+            return candidates(row * jnp.exp(-(overlap**2) / (2 * soft_sigma)))
+        return jnp.where(overlap > iou_threshold, -jnp.inf, row)
 
-    by_class = candidates(scores.T)
-    capped = 0 < (max_per_class or 0) < max_detections and not class_agnostic
-    if window is not None or soft_sigma or capped:
-        index, labels, best, valid = one_by_one()
+    def counts(anchor: Array, label: Array) -> Array | bool:
+        return window is None or area(clip(boxes_of(anchor, label), window)) > 0
+
+    cap = 0 if class_agnostic else max_per_class or 0
+
+    def one_by_one(by_class: Array) -> Picks:
+        return picking.one_by_one(by_class, after, counts, max_detections, cap)
+
+    if window is not None or soft_sigma or 0 < cap < max_detections:
+        picks = one_by_one(candidates(scores.T))
     else:
-        count = (by_class > -jnp.inf).sum(1, jnp.float32).sum(dtype=int)
-        kept, valid = _by_tiles(upcoming, by_class.size, count, overlapping, max_detections)
-        (labels, index), best = (
-            jnp.divmod(kept, len(boxes)),
-            jnp.where(valid, by_class.ravel()[kept], 0),
-        )
-    found = boxes_of(index, labels)
+        picks = _ranked_by_tiles(candidates(scores.T), overlapping, one_by_one, max_detections)
+    found, valid = boxes_of(picks.anchors, picks.labels), picks.valid
     found = found if window is None else clip(found, window)
-    labels = best_class[index] if class_agnostic else labels
-    return Instances(jnp.where(valid[:, None], found, 0), jnp.where(valid, labels, 0), valid, best)
-
-
-def vote_boxes(
-    found: Instances, boxes: Float[Array, "n 4"], scores: Float[Array, "n c"], iou_threshold: float
-) -> Instances:
-    """Move each detection to the mean of the candidates that overlap it by `iou_threshold` or more.
-
-    Box voting (Gidaris and Komodakis, 2015), weighted by the square of the score for its class.
-    """
-    boxes, by_class = jnp.asarray(boxes), jnp.asarray(scores).T
-
-    def vote(own: Float[Array, "k 4"], labels: Int[Array, "k"]) -> Float[Array, "k 4"]:
-        near = pairwise_iou(own, boxes) >= iou_threshold
-        weights = jnp.where(near, jnp.square(by_class[labels]), 0)
-        total = weights.sum(1, keepdims=True)
-        mean = jnp.dot(weights, boxes, precision="highest") / jnp.where(total > 0, total, 1)
-        return jnp.where(total > 0, mean, own)
-
-    if (count := len(found.boxes)) <= _TILE:
-        return found.replace(boxes=vote(found.boxes, found.labels))
-
-    # Thousands of detections against every anchor would not fit in memory, and most are padding.
-    def next_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        start, voted = state
-        rows = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (found.boxes, found.labels))
-        return start + _TILE, lax.dynamic_update_slice_in_dim(voted, vote(*rows), start, 0)
-
-    end = jnp.where(found.valid, 1 + jnp.arange(count), 0).max()
-    start = jnp.int32(0), jnp.asarray(found.boxes)
-    _, voted = lax.while_loop(lambda state: _any_image(state[0] < end), next_tile, start)
-    return found.replace(boxes=voted)
+    labels = jnp.where(valid, best_class[picks.anchors] if class_agnostic else picks.labels, 0)
+    return Instances(jnp.where(valid[:, None], found, 0), labels, valid, picks.scores)

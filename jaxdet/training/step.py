@@ -158,7 +158,7 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         return TrainState(step + 1, state.seed, variables, optimizer_state, average), metrics
 
     # On a CPU, XLA drops the barrier around a recomputation, and then merges it with the original.
-    keeps_barriers = config.model.get("style", {}).get("remat") and jax.default_backend() == "cpu"
+    keeps_barriers = config.model.get("style", {}).get("remat") and devices.is_host()
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else {}
     spread = devices.replicated()
     if config.train.fsdp:

@@ -201,7 +201,11 @@ def test_resumed_equals_uninterrupted_bit_for_bit(
         jax.tree.map(np.testing.assert_array_equal, resumed.variables, whole.variables)
 
 
-def test_the_step_lowers_for_cuda_with_no_host_callback_and_holds_no_swept_number(parts):
+def test_the_step_lowers_for_cuda_with_no_host_callback_and_holds_no_swept_number(
+    parts, monkeypatch
+):
+    monkeypatch.setattr(jaxdet.devices, "is_host", lambda: False)
+
     def lowered(config):
         state = jax.eval_shape(functools.partial(initial_state, config), parts.variables)
         traced = make_step(config, detectors.build(config, 2)).trace(state, parts.batches[0])

@@ -103,6 +103,16 @@ def test_only_a_cpu_gets_the_tuned_dense_form(platform):
     assert ("stablehlo.convolution" in lowered.as_text()) == (platform != "cpu")
 
 
+@pytest.mark.parametrize("shape", [(3, 3, 128, 160), (1, 1, 128, 8), (3, 3, 1, 128)])
+def test_a_gpu_keeps_its_activations_in_bfloat16(shape, monkeypatch):
+    monkeypatch.setattr(layers.devices, "is_host", lambda: False)
+    conv = functools.partial(layers.conv, window=Window(shape[0]), style=Style(dtype="bfloat16"))
+    arrays = np.ones((2, 40, 48, 128), "f4"), np.ones(shape, "f4")
+    assert jax.eval_shape(conv, *arrays).dtype == jnp.bfloat16
+    gradient = jax.jit(jax.grad(lambda *a: conv(*a).sum(dtype="f4"), (0, 1)))
+    assert "bf16" in gradient.trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize("train", [True, False])
 def test_batch_norm_equals_flax(tuned, train):

@@ -66,3 +66,10 @@ def test_mining_equals_a_walk_down_the_sorted_losses(limit):
         quota = max(2, 2.5 * (kinds[order] >= 0).sum())
         expected = order[(kinds[order] >= 0) | (np.cumsum(kinds[order] == -1) <= quota)]
         assert np.flatnonzero(ours).tolist() == sorted(expected)
+
+
+def test_nothing_to_rank():
+    for shape, k in [((2, 3), 0), ((2, 0), 1), ((0, 3), 1)]:
+        np.testing.assert_array_equal(ops.keep_top_k(np.ones(shape), k), np.zeros(shape))
+    assert ops.keep_top_k(np.array([1, 3, 2]), 1).dtype == np.int32
+    assert ops.balanced_sample(jax.random.key(0), np.zeros(0, int))[1].shape == (0,)

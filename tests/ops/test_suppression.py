@@ -128,15 +128,23 @@ def test_both_forms_of_multiclass_nms_agree(own_boxes, settings, monkeypatch):
     jax.tree.map(same, cpu, gpu)
 
 
-@pytest.mark.parametrize("settings", [{}, dict(distance_power=0.6), dict(class_agnostic=True)])
-def test_tiles_keep_what_picking_one_by_one_keeps(settings, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ({}, 9999),
+        (dict(distance_power=0.6, class_agnostic=True), 9999),
+        (dict(iou_threshold=0.01, max_detections=50), 1),  # The tiles give up on the first image.
+    ],
+)
+def test_tiles_keep_what_picking_one_by_one_keeps(settings, most, monkeypatch):
     """A window that cuts nothing makes it pick. Many scores tie, across the ends of tiles too."""
     monkeypatch.setattr(suppression, "_TILE", 8)
+    monkeypatch.setattr(suppression, "_MOST_RANKED", most)
     rng = np.random.default_rng(0)
     boxes = random_boxes(rng, 3 * 700, extent=40).reshape(3, 700, 4)
     scores = rng.integers(-8, 64, (3, 700, 4)) / 64 * np.array([1, 0.27, 0])[:, None, None]
     scores[:, :2, 0] = np.nan
-    suppress = functools.partial(ops.multiclass_nms, iou_threshold=0.2, **settings)
+    suppress = functools.partial(ops.multiclass_nms, **{"iou_threshold": 0.2} | settings)
     tiled, picked = (
         jax.jit(jax.vmap(functools.partial(suppress, window=window)))(boxes, scores)
         for window in (None, np.array([0, 0, 99, 99]))

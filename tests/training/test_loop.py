@@ -252,6 +252,11 @@ def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
         assert threading.current_thread() is threading.main_thread()
         return put(*arguments, **options)
 
+    def converted(x, *arguments, convert=np.asarray, **options):
+        reads.extend([1] * isinstance(x, ArrayImpl))
+        return convert(x, *arguments, **options)
+
+    monkeypatch.setattr(np, "asarray", converted)
     monkeypatch.setattr(Monitor, "before", watch)
     monkeypatch.setattr(jax, "device_put", refuse_threads)
     monkeypatch.setattr(ArrayImpl, "_value", property(lambda x: reads.append(1) or read(x)))

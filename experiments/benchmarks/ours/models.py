@@ -39,8 +39,11 @@ def machine() -> Callable[[], dict[str, Any]]:
     """A processor goes by the name that Linux has for it."""
     device, info = jax.devices()[0], Path("/proc/cpuinfo").read_text()
     names = re.findall(r"model name\s*: (.*)", info) if device.platform == "cpu" else []
+    memory = (device.memory_stats() or {}).get("bytes_limit", 0)
     kind = [*names, device.device_kind][0]
-    return lambda: dict(is_gpu=device.platform == "gpu", kind=kind, jax=jax.__version__)
+    return lambda: dict(
+        is_gpu=device.platform == "gpu", kind=kind, jax=jax.__version__, memory=memory
+    )
 
 
 def batch_of(scenes: inputs.Scenes, mask_side: int = 0) -> Batch:
@@ -120,19 +123,19 @@ def _batch_for(config: ConfigDict, batch: int, classes: int, objects: int = 8) -
     return batch_of(scenes, config.data.mask_side if config.data.masks else 0)
 
 
-def _stepping(config: ConfigDict, variables: dict, batch: Batch) -> Callable[[], float]:
+def _stepping(config: ConfigDict, variables: dict, batch: Batch) -> Callable[[], dict]:
     step = make_step(config, detectors.build(config, len(config.data.class_names)))
     state, placed = start.placed(config, variables), jax.device_put(batch, devices.by_image())
 
-    def run() -> float:
+    def run() -> dict:
         nonlocal state
         state, metrics = jax.block_until_ready(step(state, placed))
-        return float(metrics["loss"])
+        return metrics
 
     return run
 
 
-def train(batch: int, **case: Any) -> Callable[[], float]:
+def train(batch: int, **case: Any) -> Callable[[], dict]:
     """A step on a batch that is on the device. At a rate of 0 it does all its work, in place."""
     model = _loaded(**case)
     return _stepping(
@@ -140,7 +143,7 @@ def train(batch: int, **case: Any) -> Callable[[], float]:
     )
 
 
-def default_step(batch: int = 8, classes: int = 8, objects: int = 32) -> Callable[[], float]:
+def default_step(batch: int = 8, classes: int = 8, objects: int = 32) -> Callable[[], dict]:
     """The default SSD's, from random weights."""
     tune_process()
     config = jaxdet.load_config("ssd", {"data.size": (256, 320), "train.steps": 1000})

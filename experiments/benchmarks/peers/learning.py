@@ -26,7 +26,9 @@ def ultralytics(data: Path, workdir: Path, seed: int, model: str, **settings: An
     from ultralytics import YOLO
 
     network = YOLO(model)
-    network.add_callback("on_train_start", lambda _: torch.set_num_threads(os.cpu_count() or 1))
+    network.add_callback(
+        "on_train_start", lambda _: torch.set_num_threads(len(os.sched_getaffinity(0)))
+    )
     network.add_callback(
         "on_fit_epoch_end", lambda run: _record(workdir, run.metrics["metrics/mAP50(B)"])
     )

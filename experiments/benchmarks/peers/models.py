@@ -21,6 +21,9 @@ from experiments.benchmarks import inputs
 
 VERSION = f"torchvision {torchvision.__version__.partition('+')[0]}"
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")  # That of jaxdet.
+_TERMS = dict(classification="class", bbox_regression="box", loss_mask="mask")
+_TERMS |= dict(loss_classifier="class", loss_box_reg="box")
+_TERMS |= dict(loss_objectness="rpn_class", loss_rpn_box_reg="rpn_box")
 _CANDIDATES = 500  # So many scores of an image pass a single-shot detector's threshold.
 # The networks. What lies between them has shapes that follow the data, and Python's loops.
 _COMPILED = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")
@@ -142,7 +145,7 @@ def infer(batch: int, dtype: str, threshold: float, **case: Any) -> Callable[[],
     first_label = 0 if case["name"] == "retinanet" else 1
 
     def plain(found: dict[str, torch.Tensor]) -> dict[str, Any]:
-        rows = dict(boxes=found["boxes"], scores=found["scores"].float())
+        rows = dict(boxes=found["boxes"].float(), scores=found["scores"].float())
         rows |= dict(labels=found["labels"] - first_label)
         if "masks" in found:
             rows["mask"] = (found["masks"] > 0.5).cpu()[0].sum()
@@ -168,7 +171,7 @@ def targets_of(scenes: inputs.Scenes, first_label: int = 1, masks: bool = False)
     return targets
 
 
-def train(batch: int, dtype: str, **case: Any) -> Callable[[], float]:
+def train(batch: int, dtype: str, **case: Any) -> Callable[[], dict[str, float]]:
     """A step on a batch that is on the device. At a rate of 0 it does all its work, in place."""
     model, name = _loaded(**case).train(), case["name"]
     scenes = inputs.scenes(batch, case["size"], case["classes"])
@@ -177,13 +180,21 @@ def train(batch: int, dtype: str, **case: Any) -> Callable[[], float]:
     trained = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0, momentum=0.9, weight_decay=1e-4, fused=True)
 
-    def step() -> float:
+    checked = dict[str, float]()
+
+    def step() -> dict[str, float]:
         optimizer.zero_grad()
         with _precision(dtype):
-            loss = sum(model(images, targets).values(), torch.zeros((), device=DEVICE))
+            terms = model(images, targets)
+        loss = sum(terms.values(), torch.zeros((), device=DEVICE))
         loss.backward()
+        if not checked:  # Only the first call is compared, so no other need do this work.
+            checked.update({f"loss/{_TERMS[name]}": x.item() for name, x in terms.items()})
+            norm = torch.nn.utils.get_total_norm([x.grad for x in trained if x.grad is not None])
+            checked["gradient_norm"] = norm.item()
         optimizer.step()
-        return loss.item()
+        loss.item()
+        return checked
 
     return step
 

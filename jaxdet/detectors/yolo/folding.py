@@ -3,6 +3,7 @@
 import jax
 from ml_collections import ConfigDict
 
+from jaxdet import devices
 from jaxdet.detectors.yolo.network import Section, scope
 from jaxdet.nets.forms import winograd
 from jaxdet.nets.layers import Style
@@ -37,7 +38,7 @@ def prepare(config: ConfigDict, variables: Variables) -> Variables:
     if not style.tuned or config.train.quantize.bits:
         return variables
     variables = folded(config.model, variables)
-    if jax.default_backend() == "cpu":
+    if devices.is_host():
         for index in (i for i, layer in enumerate(config.model.layers) if _suits_winograd(layer)):
             own = variables["params"]["layers"][scope(index)]
             if own["kernel"].shape[2] >= _MIN_WIDTH:

@@ -186,7 +186,7 @@ def _winograd(x: Image, kernel: Array, window: Window) -> Image:
 
 def _suits_winograd(x: Image, kernel: Array, window: Window) -> bool:
     """The products that it saves must outweigh its sums, its padding and its compilation."""
-    is_usual = window[:3] == (3, 1, 1) and window.pads(x) == [(1, 1)] * 2
+    is_usual = window[:3] == (3, 1, 1) and window.pads(x) == [(1, 1)] * 2 and x.dtype == "float32"
     is_large = x.size * kernel.shape[3] >= _WORTH_WINOGRAD and x.size // x.shape[3] >= 1024
     return is_usual and is_large and min(kernel.shape[2:]) >= 64 and min(x.shape[1:3]) >= 3 * _TILE
 
