@@ -55,6 +55,12 @@ def _drop_unfinished(folder: Path) -> None:
                 (folder / name).unlink()
 
 
+def _trim_after_compiling(event: str, duration_secs: float, **_: object) -> None:
+    """The compiler frees hundreds of megabytes, in pieces too small for a step to use."""
+    if event == "/jax/core/compile/backend_compile_duration" and duration_secs > 0.5:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @functools.cache
 def tune_process() -> None:
     """Keep freed memory, and keep compiled programs. Works best before JAX starts its threads."""
@@ -67,6 +73,7 @@ def tune_process() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a large step frees more than any int could say.
+        jax.monitoring.register_event_duration_secs_listener(_trim_after_compiling)
     # On a CPU, handing a call to another thread costs a small model a fifth of its speed. That
     # thread's heap also tends to lose its place for XLA's scratch buffer, and so takes another.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
