@@ -35,10 +35,14 @@ def pytest_runtest_setup(item):
     is_on = marker is not None and marker.args != (False,)
     jax.config.update("jax_disable_most_optimizations", is_on)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_on))
-    # XLA's older code generator takes half the time. This process reads XLA_FLAGS once, here.
+    # XLA's older code generator takes half the time on a small model. The tests of parity, and the
+    # slow ones that train a real config, keep to the usual one.
+    is_real = any(map(item.get_closest_marker, ("reference", "slow")))
+    is_older = is_on or not is_real or item.path.name == "test_contract.py"
+    # This process reads XLA_FLAGS once, here.
     xla_client.CompileOptions().executable_build_options.debug_options  # noqa: B018
-    os.environ["XLA_FLAGS"] = _FLAGS + " --xla_cpu_use_fusion_emitters=false" * is_on
-    older = {"xla_cpu_use_fusion_emitters": False} if is_on else {}
+    os.environ["XLA_FLAGS"] = _FLAGS + " --xla_cpu_use_fusion_emitters=false" * is_older
+    older = {"xla_cpu_use_fusion_emitters": False} if is_older else {}
     jaxdet.devices.compiler_options = lambda *arguments: _OPTIONS(*arguments) | older
 
 

@@ -13,8 +13,9 @@ _MIN_BLOCK = 16  # With shorter blocks, the second ranking costs more than the f
 
 
 def _top_k(values: Array, k: int) -> tuple[Array, Array]:
-    # Without the barrier, XLA merges a later slice into this one, and then sorts the whole row.
-    best, places = lax.optimization_barrier(lax.top_k(values, k))
+    # Without barriers, XLA merges a later slice into this one, and then sorts the whole row.
+    # One barrier for both arrays aborts its compiler on several devices.
+    best, places = map(lax.optimization_barrier, lax.top_k(values, k))
     return best, places
 
 

@@ -1,0 +1,48 @@
+import functools
+import sys
+
+import numpy as np
+import pytest
+
+from experiments.benchmarks import agreement, races, racing
+from experiments.benchmarks.figures import Figure
+from experiments.benchmarks.report import Report
+
+
+def scoring_race(peers_images):
+    peer = racing.Entrant(sys.executable, "peers.scoring.score", dict(images=peers_images))
+    check = functools.partial(agreement.same_numbers, tolerance=1e-6)
+    return racing.Race("scoring", "Scoring", races.ours("scoring.score", images=9), [peer], check)
+
+
+def test_a_race_is_run_and_reported_beside_what_the_folder_held(tmp_path):
+    Report(tmp_path, "A machine").add(Figure("start", "Starting", 9.0, "s", 8))
+    [result] = racing.run([scoring_race(9)], seconds=0, is_crowded=True)
+    assert len(result.ours.seconds) == len(result.peer.seconds) == 3
+    Report(tmp_path, "A machine").add(result._replace(target=1e-9))
+    text = (tmp_path / "speed.md").read_text()
+    assert all(part in text for part in ("| pycocotools 2.", "1e-09, met", "8 s, missed"))
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+    assert "Starting" not in Report(tmp_path, "Another machine").text()
+
+
+def test_sides_that_differ_are_not_timed():
+    with pytest.raises(AssertionError, match="Not equal"):
+        next(racing.run([scoring_race(10)], seconds=0, is_crowded=True))
+
+
+@pytest.mark.parametrize("field", ["boxes", "scores", "labels", "mask"])
+def test_detections_must_agree_in_every_field(field):
+    boxes = 20 * np.arange(16.0).reshape(4, 4)
+    found = dict(boxes=boxes, scores=np.linspace(0.9, 0.6, 4), labels=np.arange(4), mask=90)
+    agreement.same_detections([found], [found | dict(boxes=boxes + 0.5)], 1e-3)
+    with pytest.raises(AssertionError):
+        agreement.same_detections([found], [found | {field: found[field] + 4}], 1e-3)
+
+
+def test_no_term_of_a_loss_may_be_missing_or_off():
+    terms = {"loss/class": 2.0, "loss/box": 0.01, "gradient_norm": 5.0}
+    agreement.same_terms(terms | {"loss": 2.01}, terms, 0.1)
+    for ours in terms | {"loss/box": 0.02}, terms | {"loss/mask": 0.1}:
+        with pytest.raises(AssertionError):
+            agreement.same_terms(ours, terms, 0.1)
