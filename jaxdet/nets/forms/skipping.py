@@ -30,7 +30,7 @@ def where_needed(
 
     @jax.checkpoint
     def run(chunk: tuple[Array, list[Array]]) -> Array:
-        is_needed, parts = chunk
+        is_needed, parts = platforms.any_image(chunk[0]), chunk[1]
         like = jax.eval_shape(function, *parts)
         return lax.cond(is_needed, function, lambda *_: jnp.zeros_like(like), *parts)
 
