@@ -16,4 +16,9 @@ def score(images: int) -> Callable[[], list]:
     truths = [Instances(b, c, np.ones(len(c), bool)) for b, c in zip(boxes, labels, strict=True)]
     detections = [Instances(b, c, np.ones(len(c), bool), s) for b, c, s in zip(*found, strict=True)]
     names, (precisions, recalls) = list(map(str, range(80))), figures()
-    return lambda: [*map(evaluation.score(truths, detections, names).get, precisions + recalls)]
+
+    def run() -> list[float]:
+        scores = evaluation.score(truths, detections, names)
+        return [scores.get(key, -1) for key in precisions + recalls]  # The peer's -1 is undefined.
+
+    return run
