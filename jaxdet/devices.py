@@ -62,13 +62,11 @@ def on_host(tree: Any) -> Any:
 
 def compiler_options(deterministic: bool = False) -> dict[str, Any]:
     """Without `deterministic`, a GPU picks kernels by timing them, and sums in no fixed order."""
-    options = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512 unless it is asked.
+    # Unasked, XLA uses half of AVX-512.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if is_host():  # It would drop every `optimization_barrier`, and then merge what they part.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
-
-
-def jit(function: Callable[..., Any]) -> Any:
-    """`jax.jit`, as the training step and inference are compiled."""
-    return jax.jit(function, compiler_options=compiler_options())
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from jaxdet.errors import UserError
 from jaxdet.nets.forms import winograd
+from jaxdet.nets.forms.rectifying import relu
 from jaxdet.nets.forms.window import Image, Window
 from jaxdet.nets.layers import BatchNorm, Style, conv, max_pool
 from jaxdet.nets.quantization import quantized, straight_through
@@ -33,7 +34,7 @@ ActivationName = Literal[
 ACTIVATIONS: dict[ActivationName, Callable[[Array], Array]] = {
     "linear": lambda x: x,
     "leaky": lambda x: jnp.where(x > 0, x, 0.1 * x),
-    "relu": nn.relu,
+    "relu": relu,
     "relu6": nn.relu6,
     "elu": nn.elu,
     "logistic": nn.sigmoid,

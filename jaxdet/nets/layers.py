@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from jaxdet import devices
 from jaxdet.errors import UserError, suggest
 from jaxdet.nets.forms import by_platform, convolution, normalization, pooling
+from jaxdet.nets.forms.rectifying import relu
 from jaxdet.nets.forms.window import Image, Padding, Window
 from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Decay, NonNegative
@@ -26,7 +27,7 @@ Activation = Callable[[Array], Array]
 ActivationName = Literal["relu", "relu6", "swish", "linear"]
 
 ACTIVATIONS: dict[ActivationName, Activation] = {
-    "relu": nn.relu,
+    "relu": relu,
     "relu6": nn.relu6,
     "swish": nn.swish,
     "linear": lambda x: x,
@@ -218,7 +219,7 @@ class ConvBlock(nn.Module):
     padding: Padding | None = None
     separable: bool = False
     norm: bool = True
-    activation: Activation | None = nn.relu
+    activation: Activation | None = relu
 
     @nn.compact
     def __call__(self, x: Image, train: bool) -> Image:

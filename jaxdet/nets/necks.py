@@ -8,6 +8,7 @@ import flax.linen as nn
 
 from jaxdet.errors import UserError
 from jaxdet.nets.backbones import FeatureMap
+from jaxdet.nets.forms.rectifying import relu
 from jaxdet.nets.layers import ACTIVATIONS, ActivationName, Conv, ConvBlock, Style, upsample
 from jaxdet.parts import Count, Natural, Parts
 
@@ -78,7 +79,7 @@ class FPN(nn.Module):
         for i in range(self.extra_levels):
             x = pyramid[-1].values
             if self.extra == "conv":
-                x = conv(3, 2, name=f"extra{i}")(nn.relu(x) if i else x)
+                x = conv(3, 2, name=f"extra{i}")(relu(x) if i else x)
             else:
                 x = x[:, ::2, ::2]
             pyramid.append(FeatureMap(x, 2 * pyramid[-1].stride))

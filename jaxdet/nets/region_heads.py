@@ -14,6 +14,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Array, Float, Int
 
+from jaxdet.nets.forms.rectifying import relu
 from jaxdet.nets.layers import ACTIVATIONS, ActivationName, Conv, ConvBlock, Image, Style
 from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Count, Decay, Natural, Parts
@@ -84,7 +85,7 @@ class MLPHead(BoxHead):
         x, dtype = crops.reshape(len(crops), -1), self.style.dtype
         for i in range(self.depth):
             x = quantized(self, f"input{i}", x)
-            x = nn.relu(nn.Dense(self.width, dtype=dtype, kernel_init=_HE, name=f"dense{i}")(x))
+            x = relu(nn.Dense(self.width, dtype=dtype, kernel_init=_HE, name=f"dense{i}")(x))
         return x
 
 
@@ -113,7 +114,7 @@ class MaskHead(nn.Module):
         for i in range(self.depth):
             x = ConvBlock(self.style, width, norm=False, name=f"block{i}")(x, False)
         # At stride 2, a transposed 2x2 convolution makes four pixels out of each one.
-        x = nn.relu(Conv(self.style, 4 * width, 1, name="upsample")(x))
+        x = relu(Conv(self.style, 4 * width, 1, name="upsample")(x))
         x, count = quantized(self, "input", x), 1 if self.class_agnostic else self.classes
         kernel = self.param("kernel", nn.initializers.normal(0.01), (width, count))
         bias = self.param("bias", nn.initializers.zeros, (count,))

@@ -157,9 +157,6 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         variables = _filled(new, old)
         return TrainState(step + 1, state.seed, variables, optimizer_state, average), metrics
 
-    # On a CPU, XLA drops the barrier around a recomputation, and then merges it with the original.
-    keeps_barriers = config.model.get("style", {}).get("remat") and devices.is_host()
-    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else {}
     spread = devices.replicated()
     if config.train.fsdp:
         spread = layout(config, abstract_state(config, detector))
@@ -168,5 +165,5 @@ def make_step(config: ConfigDict, detector: Detector) -> Any:
         in_shardings=(spread, devices.by_image()),
         out_shardings=(spread, devices.replicated()),
         donate_argnums=0,
-        compiler_options=options | devices.compiler_options(config.train.deterministic),
+        compiler_options=devices.compiler_options(config.train.deterministic),
     )

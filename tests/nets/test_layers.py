@@ -136,6 +136,11 @@ def test_batch_norm_equals_flax(tuned, train):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
 
 
+def test_relu_equals_flax_at_its_kink_too():
+    x = jnp.array([-jnp.inf, -1, -0.0, 0, 1e-30, 2, jnp.nan])
+    np.testing.assert_equal(*(value_and_gradients(f, x) for f in (layers.relu, nn.relu)))
+
+
 def test_padding_rules():
     x = np.zeros((1, 8, 7, 1))
     assert Window(3, 2, padding="same").pads(x) == [(0, 1), (1, 1)]

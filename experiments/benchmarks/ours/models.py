@@ -180,6 +180,10 @@ def peak_flops(dtype: str) -> Callable[[], float]:
     return lambda: max(rate() for _ in range(10))
 
 
+def _jit(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, compiler_options=devices.compiler_options())
+
+
 def _ssd300(batch: int, classes: int) -> tuple[jaxdet.Detector, ssd.Outputs]:
     tune_process()
     config = jaxdet.load_config("ssd:torchvision")
@@ -196,7 +200,7 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
     detector, outputs = _ssd300(batch, classes)
     truth = jax.device_put(batch_of(inputs.scenes(batch, (300, 300), classes)).truth)
 
-    @devices.jit
+    @_jit
     def gradients(outputs: ssd.Outputs, truth: Instances) -> tuple[jax.Array, tuple]:
         def total(codes: jax.Array, logits: jax.Array) -> jax.Array:
             terms, _ = detector.loss(outputs.replace(codes=codes, logits=logits), truth)
@@ -214,7 +218,7 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
 def post_process(batch: int, classes: int) -> Callable[[], list]:
     """SSD300's softmax, decoding, top 400 of each class and NMS."""
     detector, outputs = _ssd300(batch, classes)
-    decode, sizes = devices.jit(detector.decode), np.full((batch, 2), 300)
+    decode, sizes = _jit(detector.decode), np.full((batch, 2), 300)
 
     def run() -> list[dict[str, Any]]:
         found = jax.device_get(decode(outputs, sizes))

@@ -6,7 +6,9 @@ import math
 from typing import Literal
 
 import flax.linen as nn
+from jax import lax
 
+from jaxdet import devices
 from jaxdet.nets.backbones.base import Backbone, FeatureMap
 from jaxdet.nets.forms.window import Padding
 from jaxdet.nets.layers import (
@@ -53,7 +55,9 @@ class _Residual(nn.Module):
             y = block(self.width, 3, 1, self.dilations[1], activation=None, name="unit2")(y, train)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
             x = block(y.shape[-1], 1, self.stride, activation=None, name="shortcut")(x, train)
-        return outer(x + y)
+        y = outer(x + y)
+        # Or a CPU adds up all the stage's earlier blocks again, wherever it reads this one.
+        return lax.optimization_barrier(y) if self.style.tuned and devices.is_host() else y
 
 
 class ResNet(Backbone):

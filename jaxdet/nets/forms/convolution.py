@@ -175,6 +175,8 @@ def _stem(x: Image, kernel: Array, window: Window) -> Image:
 
 
 def _winograd_gradient(x: Image, kernel: Array, window: Window, dy: Image) -> tuple[Image, Array]:
+    # Without the barrier, XLA keeps the forward pass's tiles, which are over twice as large as `x`.
+    x, kernel, dy = lax.optimization_barrier((x, kernel, dy))
     flipped = winograd.transformed(kernel[::-1, ::-1].swapaxes(2, 3), _TILE)
     return winograd.conv(dy, flipped), winograd.kernel_gradient(x, dy, _TILE)
 
