@@ -109,12 +109,12 @@ class Placement(NamedTuple):
 
     def restore(self, found: Instances) -> Instances:
         """Detections on the canvas, in the image's own pixels and without padding."""
-        scale, shift = self._affine()
+        found, (scale, shift) = found.take(found.valid), self._affine()
         if self.resample == "darknet" and self.is_centred:  # It undoes half of an odd margin.
             shift = np.tile(np.subtract(self.canvas, self.resized)[::-1] / 2, 2)
         whole = ((found.boxes - shift) / scale).astype(np.float32)
         boxes = whole.clip(0, np.tile(np.array(self.original[::-1], np.float32), 2))
-        kept = found.valid & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
         found = found.replace(boxes=boxes).take(kept)
         if found.masks is None:
             return found

@@ -16,7 +16,9 @@ def encode_boxes(
 ) -> Float[Array, "... 4"]:
     (center, size), (origin, unit) = centers_and_sizes(boxes), centers_and_sizes(anchors)
     size, unit = size + 1e-8, unit + 1e-8  # Empty boxes stay finite.
-    return jnp.concatenate([(center - origin) / unit, jnp.log(size / unit)], -1) * jnp.array(scales)
+    ratios = jnp.concatenate([(center - origin) / unit, size / unit], -1)
+    is_size = jnp.arange(4) >= 2  # A CPU does not vectorise a logarithm within a concatenation.
+    return jnp.where(is_size, jnp.log(jnp.where(is_size, ratios, 1)), ratios) * jnp.array(scales)
 
 
 def decode_boxes(

@@ -16,13 +16,18 @@ Rows = Float[Array, "... k"]
 Losses = Float[Array, "..."]
 
 
+def _total(errors: Rows) -> Losses:
+    """`sum(-1)`, which a CPU is slow at over the four numbers of a box."""
+    return jnp.matmul(errors, jnp.ones(errors.shape[-1], errors.dtype), precision="highest")
+
+
 def smooth_l1_loss(codes: Rows, targets: Rows, *, beta: NonNegative = 1.0) -> Losses:
     """`d**2 / (2 * beta)` within `beta` of the target, and `|d| - beta / 2` beyond.
 
     That is Huber's loss over `beta`; 0 gives L1. A target of NaN adds nothing.
     """
     error = jnp.where(jnp.isnan(targets), 0.0, codes - targets)
-    return (optax.huber_loss(error, delta=beta) / beta if beta else jnp.abs(error)).sum(-1)
+    return _total(optax.huber_loss(error, delta=beta) / beta if beta else jnp.abs(error))
 
 
 def l2_loss(codes: Rows, targets: Rows) -> Losses:

@@ -83,7 +83,11 @@ def _by_tiles(
         def next_tile(state: tuple) -> tuple:
             start, last, kept, count = state
             index = upcoming(start, last, tile)
-            beaten = (overlapping(kept, index) & (slots < count)[:, None]).any(0)
+            beaten = lax.cond(
+                platforms.any_image(count > 0),  # Often the first tile is the only one.
+                lambda: (overlapping(kept, index) & (slots < count)[:, None]).any(0),
+                lambda: jnp.zeros(tile, bool),
+            )
             entrants = (start + jnp.arange(tile) < candidates) & ~beaten
             beats = jnp.triu(overlapping(index, index), 1)
             # A box stays if no earlier one that stays beats it. Pass k settles at least the first
