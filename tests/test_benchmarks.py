@@ -43,6 +43,6 @@ def test_detections_must_agree_in_every_field(field):
 def test_no_term_of_a_loss_may_be_missing_or_off():
     terms = {"loss/class": 2.0, "loss/box": 0.01, "gradient_norm": 5.0}
     agreement.same_terms(terms | {"loss": 2.01}, terms, 0.1)
-    for ours in terms | {"loss/box": 0.02}, terms | {"loss/mask": 0.1}:
+    for ours in (terms | {name: 0.1} for name in ("loss/box", "loss/mask", "gradient_norm")):
         with pytest.raises(AssertionError):
             agreement.same_terms(ours, terms, 0.1)

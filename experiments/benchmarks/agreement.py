@@ -3,6 +3,8 @@
 import numpy as np
 
 _BEST = 10
+# With channels last, the norm of PyTorch's gradient for SSD is 1.1% off its own in float64.
+_PEERS_ROUNDING = 0.02
 
 
 def same_numbers(ours: object, theirs: object, tolerance: float) -> None:
@@ -11,8 +13,10 @@ def same_numbers(ours: object, theirs: object, tolerance: float) -> None:
 
 def same_terms(ours: dict, theirs: dict, tolerance: float) -> None:
     """Each term of the loss, and the norm of the gradient."""
-    same_numbers([ours[name] for name in theirs], list(theirs.values()), tolerance)
-    assert len(theirs) == 1 + sum(name.startswith("loss/") for name in ours)
+    assert {*theirs} == {"gradient_norm", *(name for name in ours if name.startswith("loss/"))}
+    for name, value in theirs.items():
+        least = _PEERS_ROUNDING if name == "gradient_norm" else 0
+        same_numbers(ours[name], value, max(tolerance, least))
 
 
 def same_detections(

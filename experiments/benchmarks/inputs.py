@@ -13,9 +13,11 @@ class Scenes(NamedTuple):
     labels: np.ndarray  # [b, n], from 0
 
 
-def _boxes(rng: np.random.Generator, shape: tuple[int, ...], side: int) -> np.ndarray:
+def _boxes(
+    rng: np.random.Generator, shape: tuple[int, ...], side: int, least: int = 16
+) -> np.ndarray:
     corners = rng.integers(0, side // 2, (*shape, 2))
-    sides = 2 * rng.integers(8, side // 4, corners.shape)
+    sides = 2 * rng.integers(least // 2, side // 4, corners.shape)
     return np.concatenate([corners, corners + sides], -1, dtype=np.float32)
 
 
@@ -28,7 +30,9 @@ def scenes(count: int, size: tuple[int, ...], classes: int, objects: int = 8) ->
         noise = rng.integers(0, 56, (height, width, 3), np.uint8)
         images.append(patches.repeat(23, 0).repeat(31, 1)[:height, :width] + noise)
     labels = rng.integers(0, classes, (count, objects), np.int32)
-    return Scenes(np.stack(images), _boxes(rng, labels.shape, min(size)), labels)
+    # A smaller box lies whole in several of SSD's anchors, and rounding decides which is its best.
+    boxes = _boxes(rng, labels.shape, min(size), least=min(size) // 5)
+    return Scenes(np.stack(images), boxes, labels)
 
 
 def head_outputs(count: int, classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -16,9 +16,10 @@ from experiments.benchmarks.serving import resident
 GOAL, SEEDS = 0.85, (0, 1, 2)
 # For each side, the quickest schedule that was found.
 OURS = {"train.steps": 80, "optimizer.learning_rate": 0.05, "eval.every": 20, "eval.drawn": 0}
-_YOLO: dict[str, Any] = dict(model="yolo11n.yaml", imgsz=320, epochs=40, channels_last=True)
+_YOLO: dict[str, Any] = dict(model="yolo11n.yaml", imgsz=320, rect=True, epochs=24)
 _YOLO |= dict(optimizer="AdamW", lr0=0.004, batch=8, nbs=8, warmup_epochs=1, warmup_bias_lr=0)
 _YOLO |= dict(mosaic=0, close_mosaic=0, scale=0.1, translate=0.05, hsv_s=0.2, hsv_v=0.2)
+_YOLO |= dict(channels_last=True)
 _SSDLITE = dict(epochs=18, batch=8, rate=0.004, every=2, anchors=(0.07, 0.5))
 PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Ultralytics YOLO11n": ("ultralytics", _YOLO),

@@ -94,7 +94,6 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
 
 def _parts(setting: Setting) -> Iterator[Race]:
     ways = {"eager": dict(compiled=False), "compiled": dict(compiled=True)}
-    # The tolerance is for the ties among anchors, which the two sides break apart.
     cases: list[tuple[str, str, int, Callable]] = [
         ("loss", "Assignment and loss", 32, same_numbers),
         ("post_process", "Post-processing", 8, same_detections),
@@ -105,7 +104,7 @@ def _parts(setting: Setting) -> Iterator[Race]:
             f"{title}, batch {batch}, 8,732 anchors, 90 classes",
             ours(f"models.{job}", batch=batch, classes=90),
             _ways(_peer(setting, f"models.{job}", batch=batch, classes=90), ways),
-            functools.partial(check, tolerance=5e-3),
+            functools.partial(check, tolerance=2e-3),
             None if setting.is_gpu else 2.0,
         )
 
