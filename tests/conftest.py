@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
     # XLA's older code generator takes half the time on a small model. The tests of parity, and the
     # slow ones that train a real config, keep to the usual one.
     is_real = any(map(item.get_closest_marker, ("reference", "slow")))
-    is_older = is_on or not is_real or item.path.name == "test_contract.py"
+    is_older = is_on or not is_real or item.get_closest_marker("tiny") is not None
     # This process reads XLA_FLAGS once, here.
     xla_client.CompileOptions().executable_build_options.debug_options  # noqa: B018
     os.environ["XLA_FLAGS"] = _FLAGS + " --xla_cpu_use_fusion_emitters=false" * is_older

@@ -21,6 +21,8 @@ from jaxdet.training.step import initial_state, make_step
 from tests.processes import Process
 from tests.samples import TINY, flags
 
+pytestmark = pytest.mark.tiny
+
 # A detector stays on one worker, which then compiles each of its steps once.
 NAMES = [
     pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
