@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxdet.errors import UserError
 from jaxdet.nets.forms import winograd
-from jaxdet.nets.forms.rectifying import relu
+from jaxdet.nets.forms.storing import relu
 from jaxdet.nets.forms.window import Image, Window
 from jaxdet.nets.layers import BatchNorm, Style, conv, max_pool
 from jaxdet.nets.quantization import quantized, straight_through

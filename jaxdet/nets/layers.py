@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxdet import devices
 from jaxdet.errors import UserError, suggest
 from jaxdet.nets.forms import by_platform, convolution, normalization, pooling
-from jaxdet.nets.forms.rectifying import relu
+from jaxdet.nets.forms.storing import relu
 from jaxdet.nets.forms.window import Image, Padding, Window
 from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Decay, NonNegative

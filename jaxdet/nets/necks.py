@@ -8,7 +8,7 @@ import flax.linen as nn
 
 from jaxdet.errors import UserError
 from jaxdet.nets.backbones import FeatureMap
-from jaxdet.nets.forms.rectifying import relu
+from jaxdet.nets.forms.storing import relu
 from jaxdet.nets.layers import ACTIVATIONS, ActivationName, Conv, ConvBlock, Style, upsample
 from jaxdet.parts import Count, Natural, Parts
 

@@ -14,7 +14,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Array, Float, Int
 
-from jaxdet.nets.forms.rectifying import relu
+from jaxdet.nets.forms.storing import relu
 from jaxdet.nets.layers import ACTIVATIONS, ActivationName, Conv, ConvBlock, Image, Style
 from jaxdet.nets.quantization import quantized
 from jaxdet.parts import Count, Decay, Natural, Parts

@@ -69,7 +69,7 @@ def softmax_loss(
     """The targets are a share for each column or, faster, the number of the one right column."""
     logits = logits / temperature
     if targets.ndim < logits.ndim and jnp.issubdtype(targets.dtype, jnp.integer):
-        return _logsumexp(logits) - _at_columns(logits, targets)
+        return _logsumexp(logits) - _at_columns(logits, targets.clip(0, logits.shape[-1] - 1))
     return optax.softmax_cross_entropy(logits, targets)
 
 

@@ -136,6 +136,36 @@ def test_batch_norm_equals_flax(tuned, train):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("window", "inputs"), [(Window(1), 8), (Window(3), 8), (Window(3, 2), 1)], ids=str
+)
+def test_a_gradient_of_a_gradient_equals_the_plain_one(window, inputs):
+    rng = np.random.default_rng(0)
+    shapes = (2, 6, 5, 8), (window.size, window.size, inputs, 8), (8,)
+    x, kernel, scale = (rng.standard_normal(shape, np.float32) for shape in shapes)
+
+    def penalty(style, *arrays):
+        def loss(x, kernel, scale):
+            y = layers.normalize(layers.conv(x, kernel, window, style), scale, scale, style)[0]
+            return jnp.sin(layers.relu(y)).sum()
+
+        return sum(jnp.square(part).sum() for part in jax.grad(loss, (0, 1, 2))(*arrays))
+
+    tuned, plain = (
+        value_and_gradients(
+            lambda *a, t=t: jnp.full(2, penalty(Style(tuned=t), *a)), x, kernel, scale
+        )
+        for t in (True, False)
+    )
+    for ours, theirs in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_pooling_hides_no_nan():
+    x = jnp.where(jnp.eye(4), jnp.nan, 1.0).reshape(4, 2, 2, 1)
+    assert np.isnan(layers.max_pool(x, Window(2, 2, padding="valid"), Style())).all()
+
+
 def test_relu_equals_flax_at_its_kink_too():
     x = jnp.array([-jnp.inf, -1, -0.0, 0, 1e-30, 2, jnp.nan])
     np.testing.assert_equal(*(value_and_gradients(f, x) for f in (layers.relu, nn.relu)))

@@ -6,10 +6,9 @@ import math
 from typing import Literal
 
 import flax.linen as nn
-from jax import lax
 
-from jaxdet import devices
 from jaxdet.nets.backbones.base import Backbone, FeatureMap
+from jaxdet.nets.forms.storing import stored
 from jaxdet.nets.forms.window import Padding
 from jaxdet.nets.layers import (
     ACTIVATIONS,
@@ -57,7 +56,7 @@ class _Residual(nn.Module):
             x = block(y.shape[-1], 1, self.stride, activation=None, name="shortcut")(x, train)
         y = outer(x + y)
         # Or a CPU adds up all the stage's earlier blocks again, wherever it reads this one.
-        return lax.optimization_barrier(y) if self.style.tuned and devices.is_host() else y
+        return stored(y) if self.style.tuned else y
 
 
 class ResNet(Backbone):

@@ -22,21 +22,19 @@ def channel_sums(terms: list[Image]) -> list[Float[Array, "c"]]:
     return [part.sum((0, 1, 2)) for part in partial]
 
 
-def plain(x: Image, scale: Array, bias: Array, epsilon: float) -> tuple[Image, Array, Array]:
-    """Batch norm by the batch's own mean and variance, which are returned too."""
+def _normalized(x: Image, scale: Array, bias: Array, epsilon: float) -> tuple[tuple, tuple]:
+    """The results, and what their gradient needs. A second derivative passes through the latter."""
     wide = x.astype(jnp.float32)
     mean = wide.mean((0, 1, 2))
     variance = jnp.maximum(jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean), 0)
-    y = (wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
-    return y.astype(x.dtype), lax.stop_gradient(mean), lax.stop_gradient(variance)
+    inverse = lax.rsqrt(variance + epsilon)
+    y = (wide - mean) * (scale * inverse) + bias
+    return (y.astype(x.dtype), *lax.stop_gradient((mean, variance))), (x, scale, mean, inverse)
 
 
-two_pass = jax.custom_vjp(plain, nondiff_argnums=(3,))
-
-
-def _forward(x: Image, scale: Array, bias: Array, epsilon: float) -> tuple[tuple, tuple]:
-    y, mean, variance = plain(x, scale, bias, epsilon)
-    return (y, mean, variance), (x, scale, mean, lax.rsqrt(variance + epsilon))
+def plain(x: Image, scale: Array, bias: Array, epsilon: float) -> tuple[Image, Array, Array]:
+    """Batch norm by the batch's own mean and variance, which are returned too."""
+    return _normalized(x, scale, bias, epsilon)[0]
 
 
 def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[Image, Array, Array]:
@@ -48,4 +46,5 @@ def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[Image, A
     return dx.astype(x.dtype), moment * inverse, dbias
 
 
-two_pass.defvjp(_forward, _backward)
+two_pass = jax.custom_vjp(plain, nondiff_argnums=(3,))
+two_pass.defvjp(_normalized, _backward)
