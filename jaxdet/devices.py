@@ -69,6 +69,10 @@ def compiler_options(deterministic: bool = False) -> dict[str, Any]:
     return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
 
 
+def jit(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, compiler_options=compiler_options())
+
+
 @contextlib.contextmanager
 def explaining_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:

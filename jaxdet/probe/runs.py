@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from flax.traverse_util import flatten_dict
 
-from jaxdet import api
+from jaxdet import api, devices
 from jaxdet.data import loader
 from jaxdet.data.dataset import Dataset
 from jaxdet.data.splits import Splits
@@ -77,7 +77,7 @@ def gradient_norms(
     A `depth` of None gives each array its own row. Frozen parameters have no gradient.
     """
     examples, config = batch(model) if examples is None else examples, model.config
-    gradients, _ = jax.jit(make_gradients(config, model.detector))(
+    gradients, _ = devices.jit(make_gradients(config, model.detector))(
         model.variables, examples, model.step, np.uint32(config.seed)
     )
     return _norms(depth, gradient=gradients, weights=model.variables["params"])

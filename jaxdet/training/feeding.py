@@ -24,8 +24,8 @@ def fed(
 ) -> Iterator[Iterator[Batch]]:
     """What the loader or `check` raises in one process is raised in all, at one step.
 
-    Only the caller's thread touches a device. A GPU has steps queued, so each batch, still in
-    uint8, crosses to it while earlier ones are worked on.
+    Only the caller's thread touches a device. Each batch crosses to a GPU in uint8, a step
+    before it is needed.
     """
     with prefetched(shares, data, check) as stream:
         if jax.process_count() > 1:
@@ -33,7 +33,20 @@ def fed(
         elif devices.is_host():
             yield stream
         else:
-            yield (jax.device_put(batch, devices.by_image()) for batch in stream)
+            yield _one_ahead(jax.device_put(batch, devices.by_image()) for batch in stream)
+
+
+def _one_ahead(stream: Iterator[Batch]) -> Iterator[Batch]:
+    """A batch that cannot be made fails its own step, which may never come."""
+    held = next(stream)
+    while True:
+        try:
+            following = next(stream)
+        except UserError:
+            yield held
+            raise
+        yield held
+        held = following
 
 
 def _joined(stream: Iterator[Batch]) -> Iterator[Batch]:

@@ -27,7 +27,7 @@ class Monitor(contextlib.ExitStack):
         self._folder = workdir.tensorboard / "train"
         self._first_traced = min(done + 1 + _WARM, self._train.steps)
         # Apart from the step, so that asking for histograms changes no bit of the training.
-        self._gradients = jax.jit(make_gradients(model.config, model.detector))
+        self._gradients = devices.jit(make_gradients(model.config, model.detector))
 
     def before(self, step: int, state: TrainState, batch: Batch) -> None:
         ends = self._first_traced, self._first_traced + _TRACED

@@ -3,6 +3,7 @@ import json
 import struct
 import threading
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from jaxdet import UserError, devices
 from jaxdet.data.dataset import Dataset, Record
 from jaxdet.evaluation import score
 from jaxdet.inference import Model
-from jaxdet.training import start
+from jaxdet.training import feeding, start
 from jaxdet.training.monitoring import Monitor
 from jaxdet.training.programs import Program
 from jaxdet.training.workdir import Workdir
@@ -236,7 +237,7 @@ def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
     blocks, tmp_path, monkeypatch
 ):
     """The guard sees no read on a CPU, whose memory is the host's; so reads are counted too."""
-    guard, reads, seen = contextlib.ExitStack(), [], []
+    guard, reads, seen, sent = contextlib.ExitStack(), [], [], []
     before, read = Monitor.before, ArrayImpl._value.fget
 
     def watch(monitor, step, state, batch):
@@ -246,10 +247,12 @@ def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
         if step == 8:
             guard.close()
         seen.append((isinstance(batch.images, jax.Array), str(batch.images.dtype), len(reads)))
+        assert sum(sent) == step + 1  # The next batch is on its way.
         before(monitor, step, state, batch)
 
     def refuse_threads(*arguments, put=jax.device_put, **options):
         assert threading.current_thread() is threading.main_thread()
+        sent.append(isinstance(arguments[0], jaxdet.Batch))
         return put(*arguments, **options)
 
     def converted(x, *arguments, convert=np.asarray, **options):
@@ -266,3 +269,17 @@ def test_between_two_lines_a_gpu_gets_uint8_batches_and_sends_nothing_back(
     assert len(set(seen[1:8])) == 1
     assert seen[1][:2] == (True, "uint8")
     assert seen[8][2] > seen[7][2]
+
+
+def test_a_gpu_takes_every_batch_before_one_that_fails(monkeypatch):
+    def batch(number):
+        if number == 2:
+            raise UserError("No image.")
+        return np.full(jax.device_count(), number)
+
+    monkeypatch.setattr(devices, "is_host", lambda: False)
+    shares, data = grain.MapDataset.range(9).map(batch), jaxdet.load_config("ssd").data
+    with feeding.fed(shares, data, lambda: None) as batches:
+        assert [next(batches)[0] for _ in range(2)] == [0, 1]
+        with pytest.raises(UserError, match="No image"):
+            next(batches)
