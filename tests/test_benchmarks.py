@@ -4,8 +4,10 @@ import sys
 import numpy as np
 import pytest
 
+import jaxdet
 from experiments.benchmarks import agreement, races, racing
 from experiments.benchmarks.figures import Figure
+from experiments.benchmarks.ours import models
 from experiments.benchmarks.report import Report
 
 
@@ -27,8 +29,19 @@ def test_a_race_is_run_and_reported_beside_what_the_folder_held(tmp_path):
 
 
 def test_sides_that_differ_are_not_timed():
-    with pytest.raises(AssertionError, match="Not equal"):
-        next(racing.run([scoring_race(10)], seconds=0, is_crowded=True))
+    first, second = racing.run([scoring_race(10), scoring_race(9)], seconds=0, is_crowded=True)
+    assert "Not equal" in first.cause
+    assert second.ours.seconds
+
+
+@pytest.mark.slow
+def test_a_gpus_races_can_count_their_arithmetic(monkeypatch):
+    fields = {"data.size": (64, 64), "data.class_names": ("a",), "train.steps": 9}
+    config = jaxdet.load_config("mask_rcnn", fields)
+    monkeypatch.setattr(models, "_loaded", lambda **_: jaxdet.Model(config, {}))
+    one, two = (models.flops("infer", batch, classes=1)() for batch in (1, 2))
+    assert two == pytest.approx(2 * one, rel=0.05)
+    assert models.flops("train", 1, classes=1)() > 1e6
 
 
 @pytest.mark.parametrize("field", ["boxes", "scores", "labels", "mask"])

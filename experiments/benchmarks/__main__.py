@@ -10,15 +10,16 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.benchmarks import figures, learning, races, racing
 from experiments.benchmarks.figures import Figure
-from experiments.benchmarks.racing import Result
+from experiments.benchmarks.racing import Mismatch, Result
 from experiments.benchmarks.report import Report, figure_row, race_row
 
 GROUPS = [*races.GROUPS, "loop", "start", "learning"]
-ON_A_GPU = [*races.ARCHITECTURES, "parts", "loop"]  # The others time the host.
+ON_A_GPU = [*races.ARCHITECTURES, "parts", "loop"]
 NEEDS = {"darknet": "darknet/yolo-fastest", "learning": "bccd"}  # Within `--data`.
 
 
@@ -47,11 +48,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def measured(
     groups: list[str], setting: races.Setting, seconds: float, at_once: int
-) -> Iterator[Result | Figure]:
+) -> Iterator[Result | Mismatch | Figure]:
     """`at_once` races compile together."""
-    every = [
-        race for group in groups if group in races.GROUPS for race in races.GROUPS[group](setting)
-    ]
+    with ThreadPoolExecutor(at_once) as pool:  # A group first writes its weights or images.
+        makers = [races.GROUPS[group] for group in groups if group in races.GROUPS]
+        every = [race for made in pool.map(lambda make: [*make(setting)], makers) for race in made]
     for start in range(0, len(every), at_once):
         yield from racing.run(every[start : start + at_once], seconds, setting.is_gpu)
     if "loop" in groups:
@@ -71,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             JAXDET_CACHE=f"{scratch}/jaxdet",
             TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor",
             XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            XLA_PYTHON_CLIENT_MEM_FRACTION="0.95",
             CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         )
         machine = racing.result_of(races.ours("models.machine"))
@@ -81,6 +83,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for dtype in ["float32", *["bfloat16"] * (is_gpu or flags.bfloat16)]
         }
         groups = flags.only or [*(ON_A_GPU if is_gpu else GROUPS)]
+        if is_gpu and (on_cpu := [group for group in groups if group in NEEDS]):
+            raise SystemExit(f"The peers of {on_cpu[0]} run on the CPU. Set JAX_PLATFORMS=cpu.")
         for group in [g for g in groups if g in NEEDS and not (flags.data / NEEDS[g]).is_dir()]:
             print(f"Skipping {group}: --data has no {NEEDS[group]}.", file=sys.stderr)
             groups.remove(group)
@@ -91,15 +95,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         title = f"JAX {machine['jax']} on {machine['kind']}, with {cores} cores"
         report = Report(flags.output, title)
         setting = races.Setting(flags.peer_python, Path(scratch), flags.data, is_gpu, peaks)
-        begun = set[str]()
+        begun, mismatches = set[str](), list[str]()
         for one in measured(groups, setting, flags.seconds or (2 if is_gpu else 8), at_once):
             if one.group not in begun:
                 report.forget(one.group)
                 begun.add(one.group)
+            if isinstance(one, Mismatch):
+                print(f"{one.title}: the results differ. {one.cause}", file=sys.stderr)
+                mismatches.append(one.title)
+                continue
             report.add(one)
             cells = race_row(one) if isinstance(one, Result) else figure_row(one)
             print(*cells, sep=" | ", file=sys.stderr)
     print(report.text())
+    if mismatches:
+        raise SystemExit(f"Not timed, since the results differ: {'; '.join(mismatches)}.")
 
 
 if __name__ == "__main__":

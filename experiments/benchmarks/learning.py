@@ -14,13 +14,13 @@ from experiments.benchmarks.racing import ROOT, Result, Side
 from experiments.benchmarks.serving import resident
 
 GOAL, SEEDS = 0.85, (0, 1, 2)
-# For each side, the quickest schedule that was found.
+# For each side, the quickest schedule that was found. A peer scores none of its first epochs.
 OURS = {"train.steps": 80, "optimizer.learning_rate": 0.05, "eval.every": 20, "eval.drawn": 0}
 _YOLO: dict[str, Any] = dict(model="yolo11n.yaml", imgsz=320, rect=True, epochs=24)
 _YOLO |= dict(optimizer="AdamW", lr0=0.004, batch=8, nbs=8, warmup_epochs=1, warmup_bias_lr=0)
 _YOLO |= dict(mosaic=0, close_mosaic=0, scale=0.1, translate=0.05, hsv_s=0.2, hsv_v=0.2)
-_YOLO |= dict(channels_last=True)
-_SSDLITE = dict(epochs=18, batch=8, rate=0.004, every=2, anchors=(0.07, 0.5))
+_YOLO |= dict(channels_last=True, unscored=12)
+_SSDLITE = dict(epochs=18, batch=8, rate=0.004, unscored=9, anchors=(0.07, 0.5))
 PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Ultralytics YOLO11n": ("ultralytics", _YOLO),
     "torchvision SSDLite": ("ssdlite", _SSDLITE),

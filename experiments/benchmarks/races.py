@@ -78,8 +78,10 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
             ("infer", "inference", dict(batch=8, threshold=threshold), found, for_inference),
             ("infer", "inference", dict(batch=1, threshold=threshold), found, for_inference),
         ]
-        for job, work, own, check, target in jobs if dtype == "float32" else jobs[:2]:
+        has_single = dtype == "float32" and (name == "ssd" or not setting.is_gpu)
+        for job, work, own, check, target in jobs if has_single else jobs[:2]:
             arguments = case | own | dict(dtype=dtype)
+            counter = ours("models.flops", job=job, **arguments | dict(dtype="float32"))
             yield Race(
                 name,
                 f"{title}, {work}, batch {own['batch']}" + ", bfloat16" * (dtype == "bfloat16"),
@@ -87,7 +89,7 @@ def _model(name: str, setting: Setting) -> Iterator[Race]:
                 _ways(_peer(setting, f"models.{job}", **arguments), ways),
                 check,
                 target if is_exact else None,
-                ours("models.flops", job=job, **arguments) if setting.is_gpu else None,
+                counter if setting.is_gpu else None,
                 peak,
             )
 
@@ -160,6 +162,8 @@ def _loading(setting: Setting) -> Iterator[Race]:
     ]:
         case = dict(folder=folders[height, width], augment=augment)
         ways = {"tensors": dict(pillow=False), "Pillow": dict(pillow=True)}
+        if augment == ("flip",):  # A crop needs the pixels.
+            ways["Pillow, at reduced size"] = dict(pillow=True, draft=True)
         yield Race(
             "loading",
             f"Loading {width}x{height} JPEGs with {', '.join(augment)}",

@@ -1,6 +1,7 @@
 """A race: jaxdet and a peer take turns at one job, so that a busy machine slows both."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -56,6 +57,14 @@ class Result(NamedTuple):
         return np.percentile(np.divide(self.peer.seconds, self.ours.seconds), [25, 50, 75])
 
 
+class Mismatch(NamedTuple):
+    """A race that was not timed, since its sides gave different results."""
+
+    group: str
+    title: str
+    cause: str
+
+
 class Worker:
     """An entrant's process. It starts on its first call at once, beside any others."""
 
@@ -83,11 +92,10 @@ class Worker:
 
     def _read(self) -> dict[str, Any]:
         assert self._process.stdout
+        python, job = self.entrant[:2]
         if not (line := self._process.stdout.readline()):
-            raise SystemExit(
-                f"{self.entrant.job} failed under {self.entrant.python}. The peers need an "
-                "environment with experiments/benchmarks/requirements.txt, as --peer_python."
-            )
+            advice = " It needs experiments/benchmarks/requirements.txt." * ("peers." in job)
+            raise SystemExit(f"{job} failed under {python}.{advice}")
         self.answers.append(json.loads(line))
         return self.answers[-1]
 
@@ -102,7 +110,7 @@ def result_of(entrant: Entrant) -> Any:
         return worker.first()["result"]
 
 
-def run(races: Sequence[Race], seconds: float, is_crowded: bool) -> Iterator[Result]:
+def run(races: Sequence[Race], seconds: float, is_crowded: bool) -> Iterator[Result | Mismatch]:
     """Each race lasts about `seconds`, and at least three rounds.
 
     With `is_crowded`, all their processes compile at once. Timing always has the machine to itself.
@@ -116,16 +124,20 @@ def run(races: Sequence[Race], seconds: float, is_crowded: bool) -> Iterator[Res
             return worker
 
         fields = [[*map(started, (race.ours, *race.peers))] for race in races]
-        counters = {race.title: started(race.flops) for race in races if race.flops}
-        for counter in counters.values():
-            counter.first()
+        jobs = {str(race.flops): race.flops for race in races if race.flops}  # Races share them.
+        counters = {key: started(job) for key, job in jobs.items()}
+        for worker in itertools.chain(counters.values(), *fields):
+            worker.first()
         for race, (ours, *peers) in zip(races, fields, strict=True):
-            for peer in peers:
-                race.check(ours.first()["result"], peer.first()["result"])
-        for race, (ours, *peers) in zip(races, fields, strict=True):
+            try:
+                for peer in peers:
+                    race.check(ours.first()["result"], peer.first()["result"])
+            except AssertionError as error:
+                yield Mismatch(race.group, race.title, f"{peer.entrant.way}: {error}")
+                continue
             result = _timed(race, ours, peers, seconds)
             if race.flops:
-                rate = counters[race.title].first()["result"] / np.median(result.ours.seconds)
+                rate = counters[str(race.flops)].first()["result"] / np.median(result.ours.seconds)
                 result = result._replace(share_of_peak=rate / race.peak)
             yield result
 

@@ -158,7 +158,7 @@ def flops(job: str, batch: int, **case: Any) -> Callable[[], float]:
     config, detector = model.config, model.detector
     data = _batch_for(config, batch, case["classes"])
     state = abstract_state(config, detector)
-    forward = functools.partial(detector.apply, train=False)
+    forward = functools.partial(detector.apply, train=False, step=0, key=jax.random.key(0))
     with jax.default_device(jax.devices("cpu")[0]):
         if job == "train":
             lowered = jax.jit(make_step(config, detector).__wrapped__).lower(state, data)
@@ -180,10 +180,6 @@ def peak_flops(dtype: str) -> Callable[[], float]:
     return lambda: max(rate() for _ in range(10))
 
 
-def _jit(function: Callable[..., Any]) -> Any:
-    return jax.jit(function, compiler_options=devices.compiler_options())
-
-
 def _ssd300(batch: int, classes: int) -> tuple[jaxdet.Detector, ssd.Outputs]:
     tune_process()
     config = jaxdet.load_config("ssd:torchvision")
@@ -200,7 +196,7 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
     detector, outputs = _ssd300(batch, classes)
     truth = jax.device_put(batch_of(inputs.scenes(batch, (300, 300), classes)).truth)
 
-    @_jit
+    @devices.jit
     def gradients(outputs: ssd.Outputs, truth: Instances) -> tuple[jax.Array, tuple]:
         def total(codes: jax.Array, logits: jax.Array) -> jax.Array:
             terms, _ = detector.loss(outputs.replace(codes=codes, logits=logits), truth)
@@ -218,7 +214,7 @@ def loss(batch: int, classes: int) -> Callable[[], list[float]]:
 def post_process(batch: int, classes: int) -> Callable[[], list]:
     """SSD300's softmax, decoding, top 400 of each class and NMS."""
     detector, outputs = _ssd300(batch, classes)
-    decode, sizes = _jit(detector.decode), np.full((batch, 2), 300)
+    decode, sizes = devices.jit(detector.decode), np.full((batch, 2), 300)
 
     def run() -> list[dict[str, Any]]:
         found = jax.device_get(decode(outputs, sizes))

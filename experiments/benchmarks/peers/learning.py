@@ -18,7 +18,9 @@ def _record(workdir: Path, score: float) -> None:
         print(json.dumps({"val/AP50": score}), file=file)
 
 
-def ultralytics(data: Path, workdir: Path, seed: int, model: str, **settings: Any) -> None:
+def ultralytics(
+    data: Path, workdir: Path, seed: int, model: str, unscored: int, **settings: Any
+) -> None:
     """Offline: it would look up hosts, send analytics, and download a font that it does not use."""
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(workdir))
     (workdir / "Ultralytics").mkdir()
@@ -30,9 +32,12 @@ def ultralytics(data: Path, workdir: Path, seed: int, model: str, **settings: An
         "on_train_start", lambda _: torch.set_num_threads(len(os.sched_getaffinity(0)))
     )
     network.add_callback(
+        "on_train_epoch_end", lambda run: setattr(run.args, "val", run.epoch >= unscored)
+    )
+    network.add_callback(
         "on_fit_epoch_end", lambda run: _record(workdir, run.metrics["metrics/mAP50(B)"])
     )
-    quiet = dict(plots=False, save=False, verbose=False, pretrained=False, amp=False)
+    quiet = dict(plots=False, save=False, verbose=False, pretrained=False, amp=False, device="cpu")
     network.train(
         data=data / "yolo/data.yaml", project=workdir, seed=seed, cache="ram", **quiet, **settings
     )
@@ -92,7 +97,7 @@ def ssdlite(
     epochs: int,
     batch: int,
     rate: float,
-    every: int,
+    unscored: int,
     anchors: list[float] | None = None,
 ) -> None:
     """AdamW on a one-cycle schedule, with flips. `anchors` are its least and greatest scales."""
@@ -118,7 +123,7 @@ def ssdlite(
             sum(model.train()(images, targets).values(), torch.zeros(())).backward()
             optimizer.step()
             schedule.step()
-        if epoch % every == 0:
+        if epoch > unscored:
             _record(workdir, _ap50(model, coco, val))
 
 

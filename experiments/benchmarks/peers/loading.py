@@ -22,7 +22,9 @@ _TRANSFORMS = {
 }
 
 
-def epoch(folder: str, augment: list[str], pillow: bool) -> Callable[[], list[torch.Size]]:
+def epoch(
+    folder: str, augment: list[str], pillow: bool, draft: bool = False
+) -> Callable[[], list[torch.Size]]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -34,11 +36,14 @@ def epoch(folder: str, augment: list[str], pillow: bool) -> Callable[[], list[to
 
     def load(file: str) -> torch.Tensor:
         if pillow:
-            image = Image.open(file).convert("RGB")
+            opened = Image.open(file)
+            width = opened.width
+            opened.draft("RGB", (320, 320) if draft else None)
+            image, scale = opened.convert("RGB"), opened.width / width
         else:
-            image = tv_tensors.Image(torchvision.io.decode_image(file, mode="RGB"))
-        size = v2.functional.get_size(image)
-        boxes = tv_tensors.BoundingBoxes(corners[file], format="XYXY", canvas_size=size)
+            image, scale = tv_tensors.Image(torchvision.io.decode_image(file, mode="RGB")), 1
+        size, scaled = v2.functional.get_size(image), scale * torch.tensor(corners[file])
+        boxes = tv_tensors.BoundingBoxes(scaled, format="XYXY", canvas_size=size)
         target = {"boxes": boxes, "labels": torch.zeros(len(boxes), dtype=torch.int64)}
         return transform(image, target)[0].permute(1, 2, 0)
 
