@@ -3,8 +3,6 @@
 import numpy as np
 
 _BEST = 10
-# With channels last, the norm of PyTorch's gradient for SSD is 1.1% off its own in float64.
-_PEERS_ROUNDING = 0.02
 
 
 def same_numbers(ours: object, theirs: object, tolerance: float) -> None:
@@ -15,8 +13,7 @@ def same_terms(ours: dict, theirs: dict, tolerance: float) -> None:
     """Each term of the loss, and the norm of the gradient."""
     assert {*theirs} == {"gradient_norm", *(name for name in ours if name.startswith("loss/"))}
     for name, value in theirs.items():
-        least = _PEERS_ROUNDING if name == "gradient_norm" else 0
-        same_numbers(ours[name], value, max(tolerance, least))
+        same_numbers(ours[name], value, tolerance)
 
 
 def same_detections(

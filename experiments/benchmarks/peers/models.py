@@ -39,6 +39,10 @@ class _MobileNetFeatures(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         layers = torchvision.models.mobilenet_v2().features
+        for block in layers[1:-1]:  # Or this random network would magnify every rounding.
+            block.conv[-1].weight.data *= 0.2 if block.use_res_connect else 1
+            for unit in block.conv[:-2]:
+                unit[1].bias.data += 1
         stages = [
             nn.Sequential(*layers[:14], layers[14].conv[0]),
             nn.Sequential(*layers[14].conv[1:], *layers[15:]),

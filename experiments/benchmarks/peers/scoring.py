@@ -1,5 +1,6 @@
 """pycocotools' side of COCO scoring: from its own structures in memory to the twelve figures."""
 
+import contextlib
 import importlib.metadata
 from collections.abc import Callable
 
@@ -37,11 +38,12 @@ def score(images: int) -> Callable[[], np.ndarray]:
     results = [row | dict(score=value) for row, value in pairs]
 
     def run() -> np.ndarray:
-        truth.createIndex()
-        evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
+        with contextlib.redirect_stdout(None):
+            truth.createIndex()
+            evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
         return evaluation.stats
 
     return run
