@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxdet
-from experiments.benchmarks import agreement, races, racing
+from experiments.benchmarks import agreement, learning, races, racing
 from experiments.benchmarks.figures import Figure
 from experiments.benchmarks.ours import models
 from experiments.benchmarks.report import Report
@@ -59,3 +59,12 @@ def test_no_term_of_a_loss_may_be_missing_or_off():
     for ours in (terms | {name: 0.1} for name in ("loss/box", "loss/mask", "gradient_norm")):
         with pytest.raises(AssertionError):
             agreement.same_terms(ours, terms, 0.1)
+
+
+@pytest.mark.parametrize(("score", "is_there"), [(0.9, True), (0.8, False)])
+def test_a_learning_run_says_whether_it_reached_the_goal(tmp_path, score, is_there):
+    program = f"import sys; print('{{\"val/AP50\": {score}}}', file=open(sys.argv[1], 'w'))"
+    command = [sys.executable, "-c", program, tmp_path / "metrics.jsonl"]
+    assert learning.until(learning._has_learnt, command, tmp_path).is_there == is_there
+    with pytest.raises(SystemExit, match="IsADirectoryError"):
+        learning.until(bool, [*command[:-1], tmp_path], tmp_path / "other")

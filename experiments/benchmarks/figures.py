@@ -34,7 +34,7 @@ def start_up(scratch: Path) -> Iterator[Figure]:
     def first_step(number: int) -> float:
         workdir, cache = scratch / f"start{number}", str(scratch / "start_cache")
         command = learning.train_command(workdir, {"train.log_every": 1})
-        return learning.until(bool, command, workdir, JAXDET_CACHE=cache)[0]
+        return learning.until(bool, command, workdir, JAXDET_CACHE=cache).seconds
 
     yield Figure("start", "`--help`", statistics.median(helping() for _ in range(5)), "s", 1)
     cold, *warm = map(first_step, range(6))
