@@ -6,6 +6,7 @@ import pytest
 
 import jaxdet
 from experiments.benchmarks import agreement, learning, races, racing
+from experiments.benchmarks.__main__ import GROUPS
 from experiments.benchmarks.figures import Figure
 from experiments.benchmarks.ours import models
 from experiments.benchmarks.report import Report
@@ -18,14 +19,14 @@ def scoring_race(peers_images):
 
 
 def test_a_race_is_run_and_reported_beside_what_the_folder_held(tmp_path):
-    Report(tmp_path, "A machine").add(Figure("start", "Starting", 9.0, "s", 8))
+    Report(tmp_path, "A machine", GROUPS).add(Figure("start", "Starting", 9.0, "s", 8))
     [result] = racing.run([scoring_race(9)], seconds=0, is_crowded=True)
     assert len(result.ours.seconds) == len(result.peer.seconds) == 3
-    Report(tmp_path, "A machine").add(result._replace(target=1e-9))
+    Report(tmp_path, "A machine", GROUPS).add(result._replace(target=1e-9))
     text = (tmp_path / "speed.md").read_text()
     assert all(part in text for part in ("| pycocotools 2.", "1e-09, met", "8 s, missed"))
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
-    assert "Starting" not in Report(tmp_path, "Another machine").text()
+    assert "Starting" not in Report(tmp_path, "Another machine", GROUPS).text()
 
 
 def test_sides_that_differ_are_not_timed():

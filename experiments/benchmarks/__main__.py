@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # A GPU's host has cores to spare. A race's processes take up to 10 GiB of the GPU.
         at_once = max(1, min(cores // 2, machine["memory"] // (10 * 2**30)))
         title = f"JAX {machine['jax']} on {machine['kind']}, with {cores} cores"
-        report = Report(flags.output, title)
+        report = Report(flags.output, title, GROUPS)
         setting = races.Setting(flags.peer_python, Path(scratch), flags.data, is_gpu, peaks)
         begun, mismatches = set[str](), list[str]()
         for one in measured(groups, setting, flags.seconds or (2 if is_gpu else 8), at_once):

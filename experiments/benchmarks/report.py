@@ -16,8 +16,8 @@ _AHEAD, _SHORT = "#2a7f62", "#c0622b"
 class Report:
     """What a folder holds already stays, unless it is measured again or is of another machine."""
 
-    def __init__(self, folder: Path, machine: str) -> None:
-        self._folder, self._machine = folder, machine
+    def __init__(self, folder: Path, machine: str, groups: Sequence[str]) -> None:
+        self._folder, self._machine, self._groups = folder, machine, groups
         self._results, self._figures = list[Result](), list[Figure]()
         file = folder / "speed.json"
         if file.exists() and (stored := json.loads(file.read_text()))["machine"] == machine:
@@ -31,10 +31,9 @@ class Report:
 
     def add(self, measured: Result | Figure) -> None:
         """The files are written anew, so that an interrupted run loses nothing."""
-        if isinstance(measured, Result):
-            self._results.append(measured)
-        else:
-            self._figures.append(measured)
+        rows: list = self._results if isinstance(measured, Result) else self._figures
+        rows.append(measured)
+        rows.sort(key=lambda row: self._groups.index(row.group))
         self._folder.mkdir(parents=True, exist_ok=True)
         stored = dict(machine=self._machine, results=self._results, figures=self._figures)
         (self._folder / "speed.json").write_text(json.dumps(stored))
@@ -59,6 +58,10 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _digits(ratio: float) -> str:
+    return f"{ratio:#.3g}".rstrip(".")
+
+
 def _duration(side: Side) -> str:
     seconds = float(np.median(side.seconds))
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
@@ -74,7 +77,7 @@ def race_row(result: Result) -> list[str]:
         _duration(ours),
         _duration(peer),
         peer.name,
-        f"{ratio:.2f} ({low:.2f} to {high:.2f})",
+        f"{_digits(ratio)} ({_digits(low)} to {_digits(high)})",
         verdict and f"{result.target:g}, {verdict}",
         f"{ours.compiling:.0f} / {peer.compiling:.0f}",
         f"{ours.memory >> 20:,} / {peer.memory >> 20:,}" + memory,
@@ -102,7 +105,7 @@ def chart(results: Sequence[Result], machine: str) -> Canvas:
         if result.target:
             axes.plot(result.target, row, "|", color="black", markersize=14, markeredgewidth=2)
         end = max(high, result.target or 1, 1)
-        axes.annotate(f"{ratio:.2f}", (end, row), (6, 0), textcoords="offset points", va="center")
+        axes.annotate(_digits(ratio), (end, row), (6, 0), textcoords="offset points", va="center")
     titles = [f"{result.title} ({result.peer.name.split()[0]})" for result in results]
     axes.set_yticks(range(len(results)), titles, fontsize=9)
     axes.set_xscale("log")
