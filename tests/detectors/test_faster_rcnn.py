@@ -49,6 +49,8 @@ def test_the_head_on_sampled_windows_equals_the_head_on_the_whole_map():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7, rtol=1e-4), *results)
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_what_the_stages_never_learn_from(blocks):
     """An ignore region is neither object nor background; nor is an anchor past the edge."""
     batch, outputs = traced(
@@ -82,6 +84,8 @@ def test_a_network_that_cannot_work_is_refused(overrides, message, blocks):
         jax.eval_shape(*reversed(traced(blocks, overrides)))
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_a_dilated_resnet_is_the_strided_one_at_every_pixel():
     images = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3))
     strided = BACKBONES.find("resnet18")(Style())
@@ -125,6 +129,8 @@ def test_one_map_with_the_last_stage_as_its_head_learns(blocks, tmp_path):
     assert (status, "Proposals: " in out, "AP50" in out) == (0, True, False)
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_proposals_alone_are_trained_and_scored_by_recall(blocks, tmp_path):
     overrides = {"data.path": blocks, "model.proposals_only": True, "train.steps": 100}
     model = jaxdet.train(jaxdet.load_config("faster_rcnn", TINY_RCNN | overrides), tmp_path)

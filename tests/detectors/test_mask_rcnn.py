@@ -29,6 +29,8 @@ def workdir(outlined, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_eval_gives_the_mask_ap_of_pycocotools(workdir, outlined, tmp_path):
     files = f"--json={tmp_path}/scores.json", f"--results={tmp_path}/results.json"
     status, out, _ = run("eval", f"--workdir={workdir}", *files)
@@ -44,6 +46,8 @@ def test_eval_gives_the_mask_ap_of_pycocotools(workdir, outlined, tmp_path):
     assert scores["mask/AP50"] > 0.9
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_predict_writes_and_draws_masks(workdir, outlined, tmp_path):
     source = outlined / "val/val1.png"
     run("predict", f"--workdir={workdir}", f"--input={source}", f"--output={tmp_path}")
@@ -57,6 +61,8 @@ def test_predict_writes_and_draws_masks(workdir, outlined, tmp_path):
     assert changed[written.any(0)].mean() > 0.9
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_evaluation_keeps_no_masks(workdir, outlined):
     model, dataset = jaxdet.load(workdir), jaxdet.open_dataset(outlined)
     model.evaluate(dataset)
@@ -71,6 +77,8 @@ def test_evaluation_keeps_no_masks(workdir, outlined):
     assert (peaks[1] - peaks[0]) / 320 < per_image * 28 * 28 * 4 / 2
 
 
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_data_without_masks_can_be_scored_but_not_trained_on(workdir, blocks, tmp_path):
     scores = jaxdet.load(workdir).evaluate(jaxdet.open_dataset(blocks)).scores
     assert ("AP" in scores, "mask/AP" in scores) == (True, False)

@@ -91,6 +91,8 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
+@pytest.mark.tiny
 def test_other_settings_learn(name, blocks, tmp_path):
     backbone = {
         key: value
