@@ -179,6 +179,7 @@ def test_every_recipe_traces_at_its_size_and_trains_when_shrunk(name, outlined, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_config_learns_real_data(tmp_path):
     overrides = {"data.path": real_data("bccd"), "train.steps": 300}
     model = jaxdet.train(jaxdet.load_config("faster_rcnn", overrides), tmp_path)

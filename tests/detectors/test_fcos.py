@@ -49,6 +49,7 @@ def test_an_object_between_the_points_still_has_a_cell():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_config_learns_real_data(tmp_path):
     model = jaxdet.train(
         "fcos", tmp_path, overrides={"data.path": real_data("bccd"), "train.steps": 500}

@@ -114,6 +114,7 @@ def test_other_settings_learn(name, blocks, tmp_path):
 @pytest.mark.parametrize(
     "name", ["ssd:mobilenet_v2", "ssd:ssdlite", "ssd:vgg16_300", "retinanet", "retinanet:resnet18"]
 )
+@pytest.mark.long
 def test_every_variant_trains_and_scores(name, blocks, tmp_path):
     run = {
         "data.path": str(blocks),

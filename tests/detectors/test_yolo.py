@@ -209,6 +209,7 @@ def test_a_network_of_one_size_refuses_multi_scale_before_it_starts(blocks, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_config_learns_real_data(tmp_path):
     model = jaxdet.train(jaxdet.load_config("yolo", {"data.path": real_data("bccd")}), tmp_path)
     assert model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores["AP50"] > 0.87

@@ -99,6 +99,7 @@ def test_any_detector_learns_its_ranges(name, outlined):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_eight_bits_cost_the_default_ssd_next_to_nothing(default_run, tmp_path):
     fields = {
         "train.quantize.bits": 8,

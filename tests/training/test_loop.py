@@ -213,6 +213,7 @@ def test_a_model_trained_on_tiles_predicts_and_scores_by_tiles(blocks):
 
 @pytest.mark.slow
 @pytest.mark.unoptimised(False)
+@pytest.mark.long
 def test_the_default_config_learns_real_data(tmp_path):
     model = jaxdet.train(jaxdet.load_config("ssd", {"data.path": real_data("bccd")}), tmp_path)
     scores = model.evaluate(jaxdet.open_dataset(real_data("bccd"), "val")).scores

@@ -130,6 +130,7 @@ def test_a_checkpoint_is_scored_without_the_training_records(home, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.unoptimised(False)
+@pytest.mark.long
 def test_the_raccoon_project_learns(tmp_path):
     home, records = real_data("raccoon"), tmp_path / "records"
     labels = f"--input={home / 'data/train_labels.csv'}", "--config.data.skip_missing"
